@@ -1,0 +1,1 @@
+"""Information theoretic learning for PyTorch."""

@@ -1,0 +1,36 @@
+"""The one way in which this package compiles a function with numba."""
+
+import contextlib
+import functools
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+
+# Enough to vectorise a sum. `fastmath=True` would also make `isnan` false.
+_REORDER = {"nsz", "arcp", "contract", "reassoc"}
+
+
+def jit(function: Callable[..., Any], *, fastmath: Any = False) -> Callable[..., Any]:
+    """Compile on first call, release the GIL, and cache on disk where there is a place to."""
+    # numba watches only the function's own file. Its cache is named after the function, so a
+    # digest in the name also catches edits to helpers in neighbouring files.
+    function.__qualname__ += f"_{_digest(Path(function.__code__.co_filename).parent):08x}"
+    compiled = numba.njit(
+        function, nogil=True, error_model="numpy", fastmath=fastmath, no_cfunc_wrapper=True
+    )
+    with contextlib.suppress(RuntimeError):  # raised when no folder is writable
+        compiled.enable_caching()
+    return compiled
+
+
+def jit_reordered(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `jit`, and let the compiler reorder floating-point sums."""
+    return jit(function, fastmath=_REORDER)
+
+
+@functools.cache
+def _digest(folder: Path) -> int:
+    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py"))))
