@@ -31,6 +31,17 @@ def jit_reordered(function: Callable[..., Any]) -> Callable[..., Any]:
     return jit(function, fastmath=_REORDER)
 
 
+def jit_helper(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function that only compiled functions call. It is cached as a part of them."""
+    return numba.njit(
+        function,
+        error_model="numpy",
+        forceinline=True,
+        no_cpython_wrapper=True,
+        no_cfunc_wrapper=True,
+    )
+
+
 @functools.cache
 def _digest(folder: Path) -> int:
     return zlib.crc32(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py"))))

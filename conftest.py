@@ -1,0 +1,13 @@
+"""Set-up shared by the tests and the docstring examples."""
+
+from typing import Any
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _seeded(doctest_namespace: dict[str, Any]) -> None:
+    doctest_namespace["torch"] = torch
+    torch.manual_seed(0)
+    torch.set_num_threads(1)  # the tests run in one process per core

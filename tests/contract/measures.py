@@ -1,0 +1,68 @@
+"""The measures under contract. A new one needs one line here, and its definition in `dense`."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from tests import dense
+from torchitl import functional
+
+
+@dataclass
+class Measure:
+    name: str
+    # The tensor arguments. Samples map to their count; weights map to the samples they belong to.
+    samples: dict[str, int]
+    weights: dict[str, str] = field(default_factory=dict)
+    options: dict = field(default_factory=dict)
+    # It is a difference of terms of about this size, and is held to a share of them.
+    terms: float = 0.0
+    logarithmic: bool = True  # otherwise it leaves the range of floats with its normaliser
+    per_set: bool = True  # otherwise batch axes are more samples
+    kernel_sum: bool = True  # otherwise no back end is involved
+
+    def __str__(self):
+        extras = [
+            *list(self.samples)[1:],
+            *(f"{key}={value}" for key, value in self.options.items()),
+        ]
+        return "-".join([self.name, *extras])
+
+    def __call__(self, **arguments):
+        return getattr(functional, self.name)(**arguments, **self.options)
+
+    def reference(self, **arguments):
+        return getattr(dense, self.name)(**arguments, **self.options)
+
+    def arguments(
+        self, dimensions, batch=(), sigma=None, weighted=False, shrink=1, draw=torch.randn
+    ):
+        """float32 values held in float64, so that both precisions see the same numbers."""
+        found = {
+            name: draw(*batch, count // shrink, dimensions) for name, count in self.samples.items()
+        }
+        for name, owner in self.weights.items() if weighted else ():
+            found[name] = torch.rand(found[owner].shape[:-1]) + 0.01
+            found[name][..., 1::5] = 0
+        found = {name: values.float().double() for name, values in found.items()}
+        return found | {"sigma": 0.375 * dimensions**0.5 if sigma is None else sigma}
+
+
+# No tile, block or vector divides these counts.
+X, XY, X_AT = {"x": 77}, {"x": 77, "y": 45}, {"x": 77, "at": 45}
+W, W_XY = {"weights": "x"}, {"weights_x": "x", "weights_y": "y"}
+
+MEASURES = [
+    Measure("information_potential", X, W, logarithmic=False),
+    Measure("cross_information_potential", XY, W_XY, logarithmic=False),
+    Measure("potential_field", X, W, logarithmic=False),
+    Measure("potential_field", X_AT, W, logarithmic=False),
+    Measure("parzen_log_density", X_AT, W),
+    Measure("information_forces", X, W, logarithmic=False),
+    Measure("information_forces", X_AT, W, logarithmic=False),
+    Measure("pairwise_forces", X, logarithmic=False, kernel_sum=False),
+    Measure("quadratic_entropy", X, W, terms=1),
+    Measure("quadratic_entropy", X, W, {"leave_one_out": True}, terms=1),
+    Measure("cs_divergence", XY, W_XY, terms=1),
+    Measure("mee_loss", {"input": 77, "target": 77}, logarithmic=False, per_set=False),
+]

@@ -1,0 +1,127 @@
+"""Checks and conversions of what users pass in. Every error names the argument."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from torchitl.kernels.devices import can_read, widest_float
+
+_WORKING_DTYPES = (torch.float32, torch.float64)
+
+
+def check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.dtype not in _WORKING_DTYPES and value.is_complex():
+        raise TypeError(f"{name} must be real, got {value.dtype}")
+
+
+def check_device(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
+    if value.device != other.device:
+        raise ValueError(f"{name} is on {value.device}, but {other_name} is on {other.device}")
+
+
+def as_number(name: str, value: object) -> float:
+    if not isinstance(value, (float, numbers.Real)) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    return float(value)
+
+
+def as_positive(name: str, value: object) -> float:
+    number = as_number(name, value)
+    if not 0 < number < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {value}")
+    return number
+
+
+def as_points(name: str, samples: Tensor) -> Tensor:
+    """Samples as (..., N, d)."""
+    check_tensor(name, samples)
+    shape = samples.shape
+    if not shape or 0 in shape[-2:]:
+        raise ValueError(
+            f"{name} must hold samples, shaped (N,), (N, d) or (..., N, d), got {tuple(shape)}"
+        )
+    return samples.unsqueeze(-1) if len(shape) == 1 else samples
+
+
+def result_dtype(*tensors: Tensor) -> torch.dtype:
+    for tensor in tensors:
+        if tensor.dtype == torch.float64:
+            return torch.float64
+    return torch.float32
+
+
+def as_floats(*sets: Tensor) -> Sequence[Tensor]:
+    """Sets of points in one working dtype. Integers keep their exact differences."""
+    floating = [points.is_floating_point() for points in sets]
+    dtype = result_dtype(*sets) if all(floating) else widest_float(sets[0].device)
+    if any(floating):
+        return [points if points.dtype == dtype else points.to(dtype) for points in sets]
+    # Not even float64 holds a timestamp in nanoseconds. Halves subtract without overflow.
+    origin = sets[-1].long().flatten(0, -2).median(0).values if sets[-1].numel() else 0
+    return [
+        ((whole >> 32) - (origin >> 32)).to(dtype) * 2.0**32 + (whole % 2**32 - origin % 2**32)
+        for whole in (points.long() for points in sets)
+    ]
+
+
+def as_weights(name: str, weights: Tensor, points: Tensor) -> Tensor:
+    """Weights that sum to 1, in the dtype of the points."""
+    check_tensor(name, weights)
+    check_device(name, weights, "its samples", points)
+    if weights.shape[-1:] != points.shape[-2:-1]:
+        raise ValueError(
+            f"{name} must be shaped (..., {points.shape[-2]}), one per sample, "
+            f"got {tuple(weights.shape)}"
+        )
+    weights = weights.to(result_dtype(weights, points))
+    total = weights.sum(-1, keepdim=True)
+    valid = (weights.amin(-1, keepdim=True) >= 0) & (total > 0) & (total < math.inf)
+    if not can_read(weights):
+        total = total.where(valid, math.nan)
+    elif not valid.all():
+        raise ValueError(
+            f"{name} must be finite, not negative, and not all 0 in any set, "
+            f"got values from {weights.min():g} to {weights.max():g}"
+        )
+    return (weights / total).to(points.dtype)
+
+
+def batch_shape(shapes: Mapping[str, Sequence[int]]) -> tuple[int, ...]:
+    """The broadcast of the named arguments' batch shapes."""
+    given = {name: tuple(shape) for name, shape in shapes.items() if shape}
+    batch = [1] * max([0, *map(len, given.values())])
+    for shape in given.values():
+        for axis, size in enumerate(shape, len(batch) - len(shape)):
+            if size != 1 and batch[axis] not in (1, size):
+                raise ValueError(f"the batch axes do not broadcast: {given}")
+            batch[axis] = batch[axis] if size == 1 else size
+    return tuple(batch)
+
+
+def with_batch(tensor: Tensor, batch: tuple[int, ...], own_axes: int) -> Tensor:
+    shape = (*batch, *tensor.shape[tensor.ndim - own_axes :])
+    return tensor if tensor.shape == shape else tensor.expand(shape)
+
+
+def paired(**tensors: Tensor) -> tuple[Tensor, Tensor]:
+    """Two tensors of one shape, such as a loss's input and target, in one working dtype."""
+    (name, first), (other_name, second) = tensors.items()
+    check_tensor(name, first)
+    check_tensor(other_name, second)
+    if first.shape != second.shape:
+        raise ValueError(
+            f"{name} and {other_name} must have the same shape, "
+            f"got {tuple(first.shape)} and {tuple(second.shape)}"
+        )
+    if not first.numel():
+        raise ValueError(f"{name} must hold samples, got shape {tuple(first.shape)}")
+    check_device(name, first, other_name, second)
+    if first.dtype == second.dtype and first.dtype in _WORKING_DTYPES:
+        return first, second
+    columns = as_floats(first.reshape(-1, 1), second.reshape(-1, 1))
+    return columns[0].reshape(first.shape), columns[1].reshape(first.shape)

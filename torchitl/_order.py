@@ -1,0 +1,33 @@
+"""Order statistics along the last axis, without gradient and without a host synchronisation."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchitl.kernels.devices import can_read
+
+
+def sort_values(values: Tensor) -> Tensor:
+    """In ascending order, with NaN last."""
+    if can_read(values):  # NumPy sorts in SIMD registers and tracks no indices: 20 times faster
+        ordered = np.array(values.numpy(force=True), order="C")
+        ordered.sort()
+        return torch.from_numpy(ordered)
+    return values.detach().sort().values
+
+
+def quartile(ordered: Tensor, quarters: int, count: Tensor | None = None) -> Tensor:
+    """The interpolated quartile, (..., 1), of sorted values or of the first `count` (..., 1)."""
+    if count is None:
+        rank, rest = divmod(quarters * (ordered.shape[-1] - 1), 4)
+        low = ordered[..., rank : rank + 1]
+        return low.lerp(ordered[..., rank + 1 : rank + 2], rest / 4) if rest else low
+    place = ((count - 1).clamp(min=0) * quarters).expand(*ordered.shape[:-1], 1)
+    low, high = ordered.gather(-1, place // 4), ordered.gather(-1, (place + 3) // 4)
+    return low.lerp(high, (place % 4).to(ordered.dtype) / 4)
+
+
+def median_of_positive(values: Tensor) -> Tensor:
+    """The median of the values above 0, (..., 1), or 0 if there are none."""
+    ordered = -sort_values(-values)
+    return quartile(ordered, 2, (ordered > 0).sum(-1, keepdim=True))

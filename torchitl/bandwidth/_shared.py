@@ -1,0 +1,28 @@
+"""What all rules do before and after their own work."""
+
+import torch
+from torch import Tensor
+
+from torchitl._inputs import as_floats, as_points, as_weights, batch_shape, result_dtype, with_batch
+
+
+def detached_points(x: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The samples as (..., N, d) floats, and which of them are no padding, (..., N)."""
+    (points,) = as_floats(as_points("x", x).detach())
+    if weights is None:
+        return points, None
+    present = as_weights("weights", weights, points) != 0
+    batch = batch_shape({"x": points.shape[:-2], "weights": present.shape[:-1]})
+    return with_batch(points, batch, 2), with_batch(present, batch, 1)
+
+
+def as_width(width: Tensor, x: Tensor) -> Tensor:
+    """Finish a (..., 1, 1) or (..., 1, d) width for the samples `x`.
+
+    A constant column has no scale, so it takes the widest column's, and a constant set takes 1.
+    """
+    width = width.to(result_dtype(x))
+    if width.shape[-1] > 1:
+        width = torch.where(width == 0, width.amax(-1, keepdim=True), width)
+    width = width.masked_fill(width == 0, 1).clamp(min=torch.finfo(width.dtype).tiny)
+    return width.reshape(width.shape[:-2]) if x.ndim == 1 and width.ndim == 2 else width

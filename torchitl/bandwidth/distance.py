@@ -1,0 +1,70 @@
+"""The width that keeps typical pairs of samples within the kernel's reach."""
+
+import torch
+from torch import Tensor
+
+from torchitl._order import median_of_positive
+from torchitl.bandwidth._shared import as_width, detached_points
+
+_ALL_PAIRS_UP_TO = 64
+_PAIRS = _ALL_PAIRS_UP_TO * (_ALL_PAIRS_UP_TO - 1) // 2
+# Steps of the R2 sequence, in 2^-32. It covers the square of pairs more evenly than chance would.
+_STEPS = 3242174889, 2447445414
+
+
+def median(x: Tensor, *, weights: Tensor | None = None) -> Tensor:
+    """Half the median of the non-zero distances between samples.
+
+    A typical pair then has the kernel value 1/e, in any dimension. Above 64 samples the median is
+    taken over a fixed choice of 2016 pairs, so it is repeatable and draws no random number.
+
+    Args:
+        x: Samples, (N,), (N, d) or (..., N, d).
+        weights: (..., N). Samples of weight 0 are ignored.
+
+    Returns:
+        (..., 1, 1), or a scalar for (N,) samples.
+
+    Example:
+        >>> median(torch.tensor([0.0, 0.5, 3.0]))
+        tensor(1.2500)
+    """
+    points, present = detached_points(x, weights)
+    if present is not None:
+        # Padding moves to the end, and becomes a copy of the first sample.
+        present, order = present.to(torch.uint8).sort(dim=-1, descending=True, stable=True)
+        points = points.take_along_dim(order[..., None], -2)
+        points = points.where(present[..., None] != 0, points[..., :1, :])
+    extent = (points.amax(-2) - points.amin(-2)).amax(-1)[..., None, None]
+    first, second = _pairs(points, present)
+    differences = _take(points, first).sub_(_take(points, second))
+    if points.shape[-1] == 1:
+        distances = differences.abs_().squeeze(-1)
+    else:  # each at unit scale, where its squares are in range
+        unit = differences.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(points.dtype).tiny)
+        distances = torch.linalg.vector_norm(differences.div_(unit), dim=-1) * unit.squeeze(-1)
+    typical = median_of_positive(distances)[..., None]
+    # If all chosen pairs are ties, the few other samples set the scale.
+    return as_width(torch.where(typical > 0, typical, extent) / 2, x)
+
+
+def _pairs(points: Tensor, present: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Two indices for each pair. A pair of equal indices counts as a tie."""
+    size, device = points.shape[-2], points.device
+    if present is None and size <= _ALL_PAIRS_UP_TO:
+        every = torch.tril_indices(size, size, -1 if size > 1 else 0, device=device)
+        return every[0], every[1]
+    count = size if present is None else present.sum(-1, keepdim=True)
+    numbers = torch.arange(1, _PAIRS + 1, device=device)
+    first, second = ((numbers * step & 0xFFFFFFFF) * count >> 32 for step in _STEPS)
+    if isinstance(count, Tensor):
+        every = torch.tril_indices(_ALL_PAIRS_UP_TO, _ALL_PAIRS_UP_TO, -1, device=device)
+        first = first.where(count > _ALL_PAIRS_UP_TO, every[0] * (every[0] < count))
+        second = second.where(count > _ALL_PAIRS_UP_TO, every[1] * (every[0] < count))
+    return first, second
+
+
+def _take(points: Tensor, indices: Tensor) -> Tensor:
+    if indices.ndim == 1:
+        return points.index_select(-2, indices)
+    return points.take_along_dim(indices[..., None], -2)

@@ -1,0 +1,95 @@
+"""From any form of `sigma` to a number or a tensor."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from torchitl._inputs import as_positive, check_tensor
+from torchitl.bandwidth import RULES
+from torchitl.kernels import Width
+from torchitl.kernels.devices import can_read
+
+Rule = Callable[[Tensor], Tensor | float]
+Sigma = float | Tensor | str | Rule
+
+
+def checked_sigma(name: str, sigma: Sigma) -> Sigma:
+    """Refuse what can be refused without samples. A number becomes a float."""
+    if isinstance(sigma, str):
+        if sigma not in RULES:
+            raise ValueError(f"{name} must be one of the rules {list(RULES)}, got {sigma!r}")
+    elif isinstance(sigma, Tensor):
+        check_tensor(name, sigma)
+    elif not callable(sigma):
+        return as_positive(name, sigma)
+    return sigma
+
+
+def resolve_sigma(
+    name: str, sigma: Sigma, sets: Sequence[Tensor], weights: Sequence[Tensor | None]
+) -> Width:
+    """A float, or a tensor (..., 1, 1) or (..., 1, d). A rule sees the pooled sets."""
+    if type(sigma) is float and 0 < sigma < math.inf:
+        return sigma
+    sigma = checked_sigma(name, sigma)
+    if isinstance(sigma, str):
+        sigma = RULES[sigma]
+    from_rule = callable(sigma)
+    if callable(sigma):
+        sigma = _apply_rule(sigma, *_pooled(sets, weights))
+    if isinstance(sigma, Tensor):
+        return _as_tensor_width(name, sigma, sets[0], from_rule)
+    return float(sigma) if from_rule and not math.isfinite(sigma) else as_positive(name, sigma)
+
+
+def _pooled(
+    sets: Sequence[Tensor], weights: Sequence[Tensor | None]
+) -> tuple[Tensor, Tensor | None]:
+    if len(sets) == 1:
+        return sets[0].detach(), weights[0]
+    points = torch.cat([each.detach() for each in sets], -2)
+    if all(each is None for each in weights):
+        return points, None
+    filled = [
+        each.new_ones(each.shape[:-1]) if own is None else own
+        for each, own in zip(sets, weights, strict=True)
+    ]
+    return points, torch.cat(filled, -1)
+
+
+def _apply_rule(rule: Rule, points: Tensor, weights: Tensor | None) -> Tensor | float:
+    if weights is None:
+        return rule(points)
+    if rule in RULES.values():
+        return rule(points, weights=weights)  # type: ignore[call-arg]
+    # The user's rule knows nothing of padding, so each set is shown to it without.
+    widths = [
+        torch.as_tensor(rule(each[kept]), dtype=points.dtype, device=points.device).reshape(1, -1)
+        for each, kept in zip(
+            points.reshape(-1, *points.shape[-2:]),
+            weights.reshape(-1, weights.shape[-1]) != 0,
+            strict=True,
+        )
+    ]
+    return torch.stack(widths).reshape(*points.shape[:-2], 1, -1)
+
+
+def _as_tensor_width(name: str, sigma: Tensor, points: Tensor, from_rule: bool) -> Tensor:
+    check_tensor(name, sigma)
+    dimensions = points.shape[-1]
+    width = sigma if sigma.ndim >= 2 else sigma.reshape(1, -1)
+    if width.shape[-2] != 1 or width.shape[-1] not in (1, dimensions):
+        raise ValueError(
+            f"{name} must broadcast against (..., 1, {dimensions}), got shape {tuple(sigma.shape)}"
+        )
+    width = width.to(points.device, points.dtype)
+    if can_read(width):
+        values = width.numpy(force=True)
+        if ((values > 0) & (values < math.inf)).all():
+            return width
+        # A rule gives NaN or inf for such samples, and those must reach the result.
+        if not from_rule or (values <= 0).any():
+            raise ValueError(f"{name} must be positive and finite, got {sigma.detach()}")
+    return width.where((width > 0) & (width < math.inf), math.nan)

@@ -1,0 +1,109 @@
+"""The choice of back end."""
+
+import contextlib
+import functools
+import importlib
+import threading
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from torchitl.kernels.devices import widest_float
+from torchitl.kernels.pairs import Backend, Moments, Need, Pairs
+
+_MODULES = {
+    "torch": "torchitl.kernels.tiled",
+    "numba": "torchitl.kernels.cpu.backend",
+    "triton": "torchitl.kernels.gpu.backend",
+}
+
+
+class _Choice(threading.local):
+    def __init__(self) -> None:
+        self.name = "auto"
+
+
+_choice = _Choice()
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Compute kernel sums with one back end in this thread, and in their backward passes.
+
+    Args:
+        name: ``"auto"`` (numba for CPU tensors, torch for others), ``"torch"``, ``"numba"``
+            or ``"triton"``. A back end that cannot serve a tensor raises a `RuntimeError`.
+
+    Example:
+        >>> import torch, torchitl
+        >>> with torchitl.use_backend("torch"):
+        ...     torchitl.functional.quadratic_entropy(torch.tensor([0.0, 0.5, 3.0]), 1.0)
+        tensor(1.7564)
+    """
+    if name != "auto" and name not in _MODULES:
+        raise ValueError(f"name must be one of {['auto', *_MODULES]}, got {name!r}")
+    previous, _choice.name = _choice.name, name
+    try:
+        yield
+    finally:
+        _choice.name = previous
+
+
+def backend_for(tensor: Tensor) -> str:
+    """The name of the back end that is to serve this tensor."""
+    name = _choice.name
+    if name == "auto":
+        return "numba" if tensor.is_cpu else "torch"
+    if name == "numba" and not tensor.is_cpu:
+        raise RuntimeError(f"the numba back end takes CPU tensors, got one on {tensor.device}")
+    return name
+
+
+def moments(backend: str, pairs: Pairs, need: Need) -> Moments:
+    """Run a back end. `torch.compile` sees one opaque operator."""
+    if not torch.compiler.is_compiling():
+        return _load(backend)(pairs, need)
+    x, y, sigma, *others = pairs
+    if not isinstance(sigma, Tensor):
+        sigma = (
+            torch.ones((*x.shape[:-2], 1, 1), dtype=widest_float(x.device), device=x.device) * sigma
+        )
+    zeroth, *optional = torch.ops.torchitl.moments(backend, x, y, sigma, *others, *need)
+    return Moments(
+        zeroth,
+        optional[0] if need.order > 0 else None,
+        optional[1] if need.order > 1 else None,
+        optional[-1] if need.logs else None,
+    )
+
+
+@functools.cache
+def _load(backend: str) -> Backend:
+    return importlib.import_module(_MODULES[backend]).moments  # type: ignore[no-any-return]
+
+
+def _operator(backend: str, *arguments: object) -> list[Tensor]:
+    pairs, need = Pairs(*arguments[:-3]), Need(*arguments[-3:])  # type: ignore[arg-type]
+    *sums, shift = _load(backend)(pairs, need)
+    results = _operator_shapes(backend, *arguments)
+    if need.logs:
+        results[-1] = results[-1].zero_() if shift is None else results[-1].copy_(shift)
+    results[: need.order + 1] = (moment.contiguous() for moment in sums if moment is not None)
+    return results
+
+
+def _operator_shapes(backend: str, *arguments: object) -> list[Tensor]:
+    x, need = Pairs(*arguments[:-3]).x, Need(*arguments[-3:])  # type: ignore[arg-type]
+    shifts = [x.new_empty(x.shape[:-1], dtype=widest_float(x.device))] if need.logs else []
+    return [x.new_empty(x.shape[:-1]), *(x.new_empty(x.shape) for _ in range(need.order)), *shifts]
+
+
+# `torch.library.custom_op` would import the compiler on first call, which takes seconds.
+torch.library.define(
+    "torchitl::moments",
+    "(str backend, Tensor x, Tensor? y, Tensor sigma, Tensor? weights, Tensor? offsets, "
+    "bool leave_one_out, int order, bool rows, bool logs) -> Tensor[]",
+)
+torch.library.impl("torchitl::moments", "default", _operator)
+torch.library.register_fake("torchitl::moments", _operator_shapes)

@@ -1,0 +1,1 @@
+"""The numba back end. Importing this package imports numba."""

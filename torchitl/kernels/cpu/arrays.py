@@ -1,0 +1,52 @@
+"""`Pairs` and `Moments` as NumPy arrays with one batch axis."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Array = np.ndarray[Any, Any]
+
+
+class Job(NamedTuple):
+    """See `Pairs`. The last two fields serve rows that are summed again, in the log domain."""
+
+    x: Array  # (B, N, d)
+    y: Array | None  # (B, M, d)
+    sigma: Array  # (B, 1) or (B, d), float64
+    weights: Array | None = None  # (B, M)
+    leave_one_out: bool = False
+    offsets: Array | None = None  # (B, M), float64
+    skip: Array | None = None  # (B, N): the column that each row leaves out, or -1
+
+    @property
+    def columns(self) -> Array:
+        return self.x if self.y is None else self.y
+
+    @property
+    def mass(self) -> int:
+        """The sum of a set's weights, where logarithms are wanted."""
+        return self.columns.shape[1] if self.weights is None else 1
+
+    def sets(self, which: Any) -> "Job":
+        """The job of some of the sets."""
+        return Job(*(field[which] if isinstance(field, np.ndarray) else field for field in self))  # type: ignore[arg-type]
+
+
+class Sums(NamedTuple):
+    """See `Moments`. A moment above the order has no entries on its last axis."""
+
+    zeroth: Array  # (B, N)
+    first: Array  # (B, N, d)
+    second: Array  # (B, N, d)
+
+    @classmethod
+    def empty(cls, x: Array, order: int) -> "Sums":
+        sets, count, dimensions = x.shape
+        return cls(
+            np.empty((sets, count), x.dtype),
+            np.empty((sets, count, dimensions * (order > 0)), x.dtype),
+            np.empty((sets, count, dimensions * (order > 1)), x.dtype),
+        )
+
+    def sets(self, which: Any) -> "Sums":
+        return Sums(self.zeroth[which], self.first[which], self.second[which])

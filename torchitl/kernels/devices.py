@@ -1,0 +1,29 @@
+"""What a device, and the mode that torch is running in, allow."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def device_kind(tensor: Tensor) -> str:
+    return "cpu" if tensor.is_cpu else "gpu"
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """float64 on the devices that are sure to have it."""
+    return torch.float64 if device.type in ("cpu", "cuda") else torch.float32
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode autograd is active. They can follow only plain torch."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether Python may look at the values, at no cost."""
+    return tensor.is_cpu and not torch.compiler.is_compiling() and not is_transformed()
+
+
+def can_synchronise(tensor: Tensor) -> bool:
+    """Whether Python may wait for the values."""
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -1,0 +1,107 @@
+"""The MEE loss in one call of a back end.
+
+As small torch operations its robust statistics cost more than its kernel sum. The formula is
+stated in `functional.error`, and a test holds each fused form equal to it.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchitl.kernels.autograd import needs_gradient, rebuilt_gradients
+from torchitl.kernels.backends import backend_for
+from torchitl.kernels.devices import is_transformed
+
+SHORTEST_TWO_THIRDS = 1.935  # of a normal distribution, in standard deviations
+MAD_TO_STD = 1.4826
+BIWEIGHT_WINDOW = 9.0  # in spreads
+BIWEIGHT_STEPS = 3
+HUBER_MIN_DELTA = 3.0  # in spreads
+
+_MODULES = {"numba": "torchitl.kernels.cpu.mee", "triton": "torchitl.kernels.gpu.mee"}
+
+
+class Settings(NamedTuple):
+    sigma: float | None
+    width: float
+    tail: float
+    output_dim: int | None  # not negative
+
+
+# (input, target, settings) to the loss.
+Statement = Callable[[Tensor, Tensor, Any], Tensor]
+# (input, target, settings, whether a gradient is wanted) to the loss and its gradient by input.
+Fused = Callable[[Tensor, Tensor, Settings, bool], tuple[Tensor, Tensor]]
+
+
+def least_spread(dtype: torch.dtype) -> float:
+    """A floor for the spread, at which its square and its inverse are still in range."""
+    return float(torch.finfo(dtype).tiny ** 0.5)
+
+
+def fused_or(statement: Statement, input: Tensor, target: Tensor, settings: Settings) -> Tensor:
+    """The loss from the back end's fused form if it has one, or else from `statement`."""
+    backend = backend_for(input)
+    if backend not in _MODULES or is_transformed():
+        return statement(input, target, settings)
+    if needs_gradient((input, target)):
+        return _FusedLoss.apply(input, target, settings, statement, backend)  # type: ignore[no-any-return]
+    return _run(backend, input, target, settings, False)[0]
+
+
+def _run(
+    backend: str, input: Tensor, target: Tensor, settings: Settings, gradient: bool
+) -> tuple[Tensor, Tensor]:
+    if torch.compiler.is_compiling():
+        return torch.ops.torchitl.mee(backend, input, target, *settings)  # type: ignore[no-any-return]
+    return _load(backend)(input, target, settings, gradient)
+
+
+@functools.cache
+def _load(backend: str) -> Fused:
+    return importlib.import_module(_MODULES[backend]).loss_and_gradient  # type: ignore[no-any-return]
+
+
+class _FusedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        target: Tensor,
+        settings: Settings,
+        statement: Statement,
+        backend: str,
+    ) -> Tensor:
+        loss, gradient = _run(backend, input, target, settings, True)
+        ctx.settings, ctx.statement = settings, statement
+        ctx.save_for_backward(input, target, gradient)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        input, target, gradient = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return rebuilt_gradients(ctx, ctx.statement, (input, target, ctx.settings), grad)
+        gradient = gradient * grad
+        return gradient, -gradient if ctx.needs_input_grad[1] else None, None, None, None
+
+
+def _operator(backend: str, input: Tensor, target: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+    return _load(backend)(input, target, Settings(*settings), True)
+
+
+def _operator_shapes(backend: str, input: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return input.new_empty(()), input.new_empty(input.shape)
+
+
+torch.library.define(
+    "torchitl::mee",
+    "(str backend, Tensor input, Tensor target, float? sigma, float width, float tail, "
+    "int? output_dim) -> (Tensor, Tensor)",
+)
+torch.library.impl("torchitl::mee", "default", _operator)
+torch.library.register_fake("torchitl::mee", _operator_shapes)

@@ -1,0 +1,19 @@
+"""The sizes at which one way of computing the sum takes over from another.
+
+Read them as `thresholds.NAME`, so that tests can move them. docs/performance.md has the method.
+"""
+
+# The series costs the same per point whatever N is. It wins once the average point has this many
+# partners (NM / (N + M)), by dimension, on its coarse grid.
+SERIES_MIN_PARTNERS = {1: 200, 2: 600}
+# It gives up when the points are so scattered that it has fewer than this many per grid cell.
+SERIES_MIN_POINTS_PER_CELL = {1: 4, 2: 32}
+
+# From this many pairs on, it pays to order the points in space and skip tiles that are far apart.
+SKIP_TILES_MIN_PAIRS = 2**27
+
+# The torch back end uses a matrix product from this dimension and this many pair coordinates on.
+MATMUL_MIN_DIMENSIONS = 8
+MATMUL_MIN_ELEMENTS = {"cpu": 2**16, "gpu": 2**25}
+# Elements in one of its temporary tiles.
+TILE_ELEMENTS = {"cpu": 2**18, "gpu": 2**25}

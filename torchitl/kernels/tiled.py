@@ -1,0 +1,129 @@
+"""The torch back end: a few rows at a time, on any device.
+
+`differentiable_moments` is also the statement that `torch.func` and second derivatives go through.
+"""
+
+import math
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from torchitl.kernels import thresholds
+from torchitl.kernels.devices import device_kind, widest_float
+from torchitl.kernels.matmul import MatrixProduct
+from torchitl.kernels.pairs import MAX_EXPONENT, Moments, Need, Pairs
+
+_LOG2_E = math.log2(math.e)  # exp is many times slower than exp2 where it underflows
+
+
+class Geometry(Protocol):
+    """A way to get distances and moments, one tile of rows after the other."""
+
+    elements_per_row: int
+
+    def squared_distances(self, rows: slice) -> Tensor:
+        """|t|², (..., rows, M)."""
+
+    def moments(self, terms: Tensor, order: int) -> list[Tensor]:
+        """The moments from the first up to `order`, of the rows last asked for."""
+
+
+class Differences:
+    """The geometry of explicit differences, which is exact wherever the points lie."""
+
+    def __init__(self, pairs: Pairs, need: Need) -> None:
+        # A float32 exponent of 100 is uncertain by 1e-5, so the log domain is worked in float64.
+        in_logs = need.logs or pairs.offsets is not None
+        dtype = widest_float(pairs.x.device) if in_logs else pairs.x.dtype
+        # Coordinates come first, so that the long axis is the contiguous one.
+        self.x = pairs.x.to(dtype).movedim(-1, 0).contiguous()
+        self.y = self.x if pairs.y is None else pairs.y.to(dtype).movedim(-1, 0).contiguous()
+        sigma = pairs.sigma
+        self.scale = 0.5 / (
+            sigma.to(dtype).movedim(-1, 0)[..., None] if isinstance(sigma, Tensor) else sigma
+        )
+        self.elements_per_row = self.y.numel()
+
+    def squared_distances(self, rows: slice) -> Tensor:
+        self.t = (self.x[..., rows, None] - self.y[..., None, :]) * self.scale
+        return (self.t * self.t).sum(0)
+
+    def moments(self, terms: Tensor, order: int) -> list[Tensor]:
+        found = []
+        for _ in range(order):
+            terms = terms * self.t
+            found.append(terms.sum(-1).movedim(0, -1))
+        return found
+
+
+def moments(pairs: Pairs, need: Need) -> Moments:
+    """See `Backend`."""
+    return _sum_tiles(pairs, need, MatrixProduct.if_it_pays(pairs) or Differences(pairs, need))
+
+
+def differentiable_moments(pairs: Pairs, need: Need, rows: slice | None = None) -> Moments:
+    """The moments of all rows or one run, in operations that every autograd mode can follow."""
+    geometry = Differences(pairs, need)
+    if rows is None:
+        return _sum_tiles(pairs, need, geometry)
+    return _as_moments(pairs, need, _sum_tile(pairs, need, geometry, rows))
+
+
+def row_tiles(x: Tensor, elements_per_row: int) -> list[slice]:
+    """Runs of rows whose temporaries have a bounded size. A compiler gets one run, to fuse."""
+    count = x.shape[-2]
+    if torch.compiler.is_compiling():
+        return [slice(0, count)]
+    step = max(1, thresholds.TILE_ELEMENTS[device_kind(x)] // max(1, elements_per_row))
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def _sum_tiles(pairs: Pairs, need: Need, geometry: Geometry) -> Moments:
+    x, axis = pairs.x, pairs.x.ndim - 2
+    tiles = row_tiles(x, geometry.elements_per_row)
+    if len(tiles) == 1:
+        return _as_moments(pairs, need, _sum_tile(pairs, need, geometry, tiles[0]))
+    results: list[Tensor] = []
+    for rows in tiles:
+        parts = _sum_tile(pairs, need, geometry, rows)
+        # Kept for a final `cat`, these small tensors would pin the large freed ones in the heap.
+        results = results or [
+            part.new_empty(x.shape[:-1] + part.shape[axis + 1 :]) for part in parts
+        ]
+        for result, part in zip(results, parts, strict=True):
+            result.narrow(axis, rows.start, rows.stop - rows.start).copy_(part)
+    return _as_moments(pairs, need, results)
+
+
+def _as_moments(pairs: Pairs, need: Need, results: list[Tensor]) -> Moments:
+    # An infinite point is merely far from the others, which would pass unnoticed.
+    poison = (pairs.x.detach() * 0).sum((-2, -1))[..., None]
+    if pairs.y is not None:
+        poison = poison + (pairs.y.detach() * 0).sum((-2, -1))[..., None]
+    dtype = pairs.x.dtype
+    return Moments(
+        results[0].to(dtype) + poison,
+        results[1].to(dtype) + poison[..., None] if need.order > 0 else None,
+        results[2].to(dtype) + poison[..., None] if need.order > 1 else None,
+        results[-1] if need.logs else None,
+    )
+
+
+def _sum_tile(pairs: Pairs, need: Need, geometry: Geometry, rows: slice) -> list[Tensor]:
+    """The tile's moments, followed by its shifts if there are any."""
+    exponents = -geometry.squared_distances(rows)
+    weights = None if pairs.weights is None else pairs.weights[..., None, :]
+    if pairs.leave_one_out:
+        exponents.diagonal(rows.start, -2, -1).fill_(-math.inf)
+    shifts = []
+    if need.logs:
+        present = exponents if weights is None else exponents.where(weights != 0, -math.inf)
+        shifts = [present.detach().amax(-1).nan_to_num(0, 0, 0)]
+        exponents = (exponents - shifts[0][..., None]).clamp(max=MAX_EXPONENT)
+    elif pairs.offsets is not None:
+        exponents = (exponents + pairs.offsets[..., None, :]).clamp(max=MAX_EXPONENT)
+    terms = (exponents * _LOG2_E).exp2()
+    if weights is not None:
+        terms = terms * weights
+    return [terms.sum(-1), *geometry.moments(terms, need.order), *shifts]

@@ -1,0 +1,70 @@
+"""Losses on the errors of a prediction."""
+
+from torch import Tensor
+
+from torchitl._inputs import paired, result_dtype
+from torchitl.functional import mee_loss, quadratic_entropy
+from torchitl.functional._sigma import Sigma
+from torchitl.functional.error import checked_settings
+from torchitl.nn.base import KernelLoss
+
+
+class MEELoss(KernelLoss):
+    """Minimum error entropy, in place of `nn.MSELoss` with no other change to the program.
+
+    It is not the textbook criterion alone, which `ErrorEntropyLoss` is. To the errors' entropy
+    power it adds a Huber term, so that no error is out of reach, and their squared location, so
+    that the offset is learned. See `functional.mee_loss` for the formula and the arguments.
+
+    Shape:
+        input and target have the same shape, and the result is a scalar.
+
+    Example:
+        >>> MEELoss()(torch.zeros(4), torch.tensor([0.1, -0.1, 0.0, 0.2]))
+        tensor(0.0146)
+    """
+
+    sigma: Sigma | None
+
+    def __init__(
+        self,
+        sigma: Sigma | None = None,
+        *,
+        width: float = 0.3,
+        tail: float = 0.5,
+        output_dim: int | None = -1,
+    ) -> None:
+        super().__init__()
+        self._register_width("sigma", sigma, optional=True)
+        _, self.width, self.tail = checked_settings(sigma, width, tail, output_dim)
+        self.output_dim = output_dim
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return mee_loss(
+            input, target, self.sigma, width=self.width, tail=self.tail, output_dim=self.output_dim
+        )
+
+
+class ErrorEntropyLoss(KernelLoss):
+    """The textbook criterion, `quadratic_entropy(target - input, sigma)`.
+
+    It cannot see an offset, and gives up for good on errors beyond the kernel's reach. Prefer
+    `MEELoss` unless you need exactly this quantity.
+
+    Shape:
+        input and target are (N,), (N, d) or (..., N, d), and the result is (...).
+
+    Example:
+        >>> ErrorEntropyLoss(1.0)(torch.zeros(3), torch.tensor([0.0, 0.5, 3.0]))
+        tensor(1.7564)
+    """
+
+    sigma: Sigma
+
+    def __init__(self, sigma: Sigma) -> None:
+        super().__init__()
+        self._register_width("sigma", sigma)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        predicted, wanted = paired(input=input, target=target)
+        return quadratic_entropy(wanted - predicted, self.sigma).to(result_dtype(input, target))
