@@ -1,0 +1,173 @@
+"""Number the symbols of discrete data, so that counting them is one pass over small integers."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchitl._jit import jit
+from torchitl.estimators._arrays import as_columns, check_finite
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio scatters regular keys well
+
+
+class Symbols(NamedTuple):
+    """A sequence of codes in `range(size)`. Not every code need occur."""
+
+    codes: np.ndarray
+    size: int
+
+    def counts(self) -> np.ndarray:
+        """How often each code occurs."""
+        return _count(self.codes, self.size)
+
+    def part(self, start: int, stop: int) -> "Symbols":
+        """A stretch of the sequence."""
+        return Symbols(self.codes[start:stop], self.size)
+
+
+def as_symbols(values: Any, name: str) -> Symbols:
+    """Encode the characters of a string, the items of an `(N,)` or the rows of an `(N, d)`."""
+    if isinstance(values, str):
+        values = np.frombuffer(values.encode("utf-32-le", "surrogatepass"), np.uint32)
+    elif isinstance(values, bytes | bytearray):
+        values = np.frombuffer(values, np.uint8)
+    return join(*(encode(column, name) for column in as_columns(values, name)))
+
+
+def encode(column: np.ndarray, name: str) -> Symbols:
+    """Encode a one-dimensional array of any dtype."""
+    kind = column.dtype.kind
+    if kind in "biumM":
+        return _encode_integers(column.astype(np.int64, copy=False))
+    if kind == "f":
+        check_finite(column, name)
+        return _hash((column.astype(np.float64) + 0.0).view(np.int64))  # -0.0 + 0.0 is 0.0
+    if kind == "c":
+        return join(encode(column.real, name), encode(column.imag, name))
+    if kind in "US":
+        return _encode_text(np.ascontiguousarray(column))
+    return _encode_objects(column.tolist(), name)
+
+
+def join(first: Symbols, *others: Symbols) -> Symbols:
+    """The sequence of tuples, as one sequence of symbols."""
+    for other in others:
+        pairs, size = first.codes * other.size + other.codes, first.size * other.size
+        first = Symbols(pairs, size) if _fits_table(size, pairs) else _hash(pairs)
+    return first
+
+
+def contingency(x: Symbols, y: Symbols) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The occupied cells of the table of x against y: their rows, columns and counts."""
+    if _fits_table(x.size * y.size, x.codes):
+        table = _count_pairs(x.codes, y.codes, x.size, y.size)
+        rows, columns = table.nonzero()
+        return rows, columns, table[rows, columns]
+    cells, counts = np.unique(x.codes * y.size + y.codes, return_counts=True)
+    return *np.divmod(cells, y.size), counts
+
+
+def _fits_table(size: int, codes: np.ndarray) -> bool:
+    return size <= len(codes) + 1024
+
+
+def _encode_integers(values: np.ndarray) -> Symbols:
+    values = np.ascontiguousarray(values)
+    lowest, highest = _extremes(values)
+    if _fits_table(size := highest - lowest + 1, values):
+        return Symbols(values - lowest if lowest else values, size)
+    return _hash(values)
+
+
+def _encode_text(column: np.ndarray) -> Symbols:
+    """Pack the characters tightly into 64-bit words, and join those like any other columns."""
+    characters = column.view(np.uint32 if column.dtype.kind == "U" else np.uint8)
+    narrow = np.min_scalar_type(characters.max())
+    width, per_word = len(characters) // len(column), 8 // narrow.itemsize
+    packed = np.zeros((len(column), width + -width % per_word), narrow)
+    packed[:, :width] = characters.reshape(-1, width)
+    return join(*map(_encode_integers, packed.view(np.int64).T))
+
+
+def _encode_objects(items: list, name: str) -> Symbols:
+    try:
+        numbers = {item: code for code, item in enumerate(dict.fromkeys(items))}
+    except TypeError as error:
+        raise ValueError(f"{name} must hold hashable symbols: {error}") from error
+    for item in numbers:
+        missing = item is None or type(item).__name__ in ("NAType", "NaTType")
+        if missing or (isinstance(item, float | np.floating) and not math.isfinite(item)):
+            shown = "NaN" if isinstance(item, float) and math.isnan(item) else item
+            raise ValueError(f"{name} must have no missing or infinite values, got {shown}")
+    return Symbols(np.fromiter(map(numbers.__getitem__, items), np.int64, len(items)), len(numbers))
+
+
+def _hash(keys: np.ndarray) -> Symbols:
+    codes = np.empty(len(keys), np.int64)  # NumPy's large pages fault less often than numba's
+    return Symbols(codes, _number_keys(keys.view(np.uint64), codes))
+
+
+@jit
+def _extremes(values: np.ndarray) -> tuple[int, int]:
+    lowest = highest = values[0]
+    for i in range(len(values)):
+        lowest, highest = min(lowest, values[i]), max(highest, values[i])
+    return lowest, highest
+
+
+@jit
+def _count(codes: np.ndarray, size: int) -> np.ndarray:
+    counts = np.zeros(size, np.int64)
+    for i in range(len(codes)):
+        counts[np.uint64(codes[i])] += 1
+    return counts
+
+
+@jit
+def _count_pairs(rows: np.ndarray, columns: np.ndarray, height: int, width: int) -> np.ndarray:
+    table = np.zeros((height, width), np.int64)
+    for i in range(len(rows)):
+        table[np.uint64(rows[i]), np.uint64(columns[i])] += 1
+    return table
+
+
+@jit
+def _number_keys(keys: np.ndarray, codes: np.ndarray) -> int:
+    """Number the distinct keys in order of appearance, and return how many there are."""
+    distinct = np.empty_like(keys)
+    done = size = 0
+    bits = 11
+    while done < len(keys):
+        slots = np.full(1 << bits, -1, np.int32)
+        _insert(distinct[:size], np.empty(size, np.int64), distinct, 0, slots, bits)
+        taken, size = _insert(keys[done:], codes[done:], distinct, size, slots, bits)
+        done += taken
+        bits += 3 if bits < 20 else 1  # sparse while it fits the cache, then frugal
+    return size
+
+
+@jit
+def _insert(
+    keys: np.ndarray,
+    codes: np.ndarray,
+    distinct: np.ndarray,
+    size: int,
+    slots: np.ndarray,
+    bits: int,
+) -> tuple[int, int]:
+    """Fill in `codes` until the hash table is a quarter full. Returns how many, and its size."""
+    shift, mask = np.uint64(64 - bits), np.uint64(len(slots) - 1)
+    for i in range(len(keys)):
+        key = keys[i]
+        slot = (key ^ (key >> np.uint64(29))) * _GOLDEN >> shift
+        while slots[slot] >= 0 and distinct[np.uint32(slots[slot])] != key:
+            slot = (slot + np.uint64(1)) & mask
+        if slots[slot] < 0:
+            if 4 * size >= len(slots):
+                return i, size
+            slots[slot] = size
+            distinct[size] = key
+            size += 1
+        codes[i] = slots[slot]
+    return len(keys), size

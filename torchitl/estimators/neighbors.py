@@ -1,0 +1,128 @@
+"""Shannon's entropy and mutual information from the distances to nearest neighbours."""
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy.special import digamma
+
+from torchitl.estimators._arguments import nats_per_unit, whole
+from torchitl.estimators._arrays import as_sample
+from torchitl.estimators._pairs import joint_sample
+from torchitl.estimators._scales import standardize, tame, varying
+from torchitl.estimators._search import (
+    count_within,
+    log_ball_volume,
+    log_lengths,
+    neighbor_distances,
+    sorted_neighbor_distances,
+)
+from torchitl.estimators._symbols import as_symbols
+from torchitl.estimators._ties import drop_copies, sorted_without_ties
+
+# On a grid, other points lie at exactly the neighbour's distance. Rounding must not let them in.
+_JUST_INSIDE = 1 - 1e-10
+
+
+def knn_entropy(x: Any, *, k: int = 3, base: float = math.e, seed: int = 0) -> float:
+    """Kozachenko and Leonenko's entropy: `ψ(N) - ψ(k) + log c_d + d mean log ε`.
+
+    ε is the Euclidean distance from a sample to its k-th neighbour, and `c_d` the volume of the
+    ball of radius 1. Distances are measured with each coordinate at unit scale, and the scales
+    are added back, so the coordinates may have any units.
+
+    Args:
+        x: Samples, `(N,)` or `(N, d)`.
+        k: Which neighbour. A further one lowers the spread and raises the bias.
+        base: Base of the logarithm; 2 gives bits.
+        seed: For spreading tied values.
+
+    >>> round(knn_entropy([0, 1, 3, 6, 10], k=1), 4)
+    3.4121
+    """
+    unit = nats_per_unit(base)
+    sample = as_sample(x, "x")
+    k = whole(k, "k", samples=sample.shape[1])
+    if not varying(sample).all():
+        return -math.inf
+    log_volumes = log_neighbor_volumes(sample, k, seed)
+    return float(digamma(len(log_volumes)) - digamma(k) + log_volumes.mean()) / unit
+
+
+def knn_mutual_information(
+    x: Any, y: Any, *, k: int = 3, discrete_y: bool = False, base: float = math.e, seed: int = 0
+) -> float:
+    """Kraskov, Stögbauer and Grassberger's `ψ(N) + ψ(k) - mean [ψ(n_x) + ψ(n_y)]`, or 0 if less.
+
+    Around each pair, a cube reaches to the k-th neighbour. `n_x` counts the samples, the pair
+    included, whose x lies strictly inside that cube, and `n_y` likewise. Each coordinate is first
+    brought to unit variance, or to its normal scores if it has heavy tails or many ties.
+
+    Args:
+        x: Samples, `(N,)` or `(N, d)`.
+        y: Samples, `(N,)` or `(N, e)`.
+        k: Which neighbour. A further one lowers the spread and raises the bias.
+        discrete_y: Take y as class labels of any kind (Ross, 2014). Neighbours are then sought
+            within a class, `n_y` is its size, and classes of one sample are left out.
+        base: Base of the logarithm.
+        seed: For spreading tied values.
+
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 5000))
+    >>> round(knn_mutual_information(x, x + noise, base=2), 1)  # 0.5 in theory
+    0.5
+    """
+    unit = nats_per_unit(base)
+    first = as_sample(x, "x")
+    second = as_symbols(y, "y").codes[None].astype(float) if discrete_y else as_sample(y, "y")
+    joint = joint_sample(first, second)
+    k = whole(k, "k", samples=(first if joint is None else joint[0]).shape[1])
+    if joint is None:
+        return 0.0
+    sample, width = joint
+    if discrete_y:
+        return max(0.0, _label_information(sample[:-1], sample[-1].astype(np.intp), k, seed)) / unit
+    points = tame(sample, seed)
+    radii = neighbor_distances(points, k, chebyshev=True)
+    crowding = _crowding(points[:width], radii) + _crowding(points[width:], radii)
+    return max(0.0, float(digamma(len(radii)) + digamma(k) - crowding)) / unit
+
+
+def log_neighbor_volumes(sample: np.ndarray, k: int, seed: int) -> np.ndarray:
+    """Log of the volume around each distinct sample that reaches its k-th neighbour."""
+    if len(sample) == 1:
+        points, log_scale = sorted_without_ties(sample[0], seed), 0.0
+        distances = sorted_neighbor_distances(points, whole(k, "k", samples=len(points)))
+    else:
+        points, log_scale = standardize(drop_copies(sample), seed)
+        distances = neighbor_distances(points, whole(k, "k", samples=points.shape[1]))
+    logs = log_lengths(distances, points)
+    logs *= len(sample)
+    logs += log_ball_volume(len(sample)) + log_scale
+    return logs
+
+
+def _label_information(sample: np.ndarray, labels: np.ndarray, k: int, seed: int) -> float:
+    sizes = np.bincount(labels)
+    if sizes.max() == 1:
+        raise ValueError(
+            f"discrete_y=True needs a label that repeats, but all {len(labels)} differ"
+        )
+    # The narrowest type lets the stable sort be a radix sort.
+    order = np.argsort(labels.astype(np.min_scalar_type(len(sizes))), kind="stable")
+    points = tame(sample, seed).take(order[sizes[labels[order]] > 1], axis=1)
+    sizes = sizes[sizes > 1]
+    depths = np.minimum(k, sizes - 1)
+    classes = np.split(points, sizes.cumsum()[:-1], axis=1)
+    radii = [
+        neighbor_distances(members, depth, chebyshev=True)
+        for members, depth in zip(classes, depths.tolist(), strict=True)
+    ]
+    within = sizes @ (digamma(depths) - digamma(sizes)) / sizes.sum()
+    return float(digamma(sizes.sum()) + within - _crowding(points, np.concatenate(radii)))
+
+
+def _crowding(points: np.ndarray, radii: np.ndarray) -> float:
+    """The mean of ψ(n), where n counts the points strictly within each point's radius."""
+    frequencies = np.bincount(np.maximum(count_within(points, radii * _JUST_INSIDE), 1))
+    counts = np.flatnonzero(frequencies)
+    return float(frequencies[counts] @ digamma(counts)) / len(radii)

@@ -1,0 +1,58 @@
+"""Parzen's window estimate of a density."""
+
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from torchitl.estimators._arguments import one_of
+from torchitl.estimators._arrays import (
+    as_array,
+    as_columns,
+    as_masses,
+    as_samples_of_one_space,
+    check_finite,
+)
+from torchitl.estimators._search import count_within
+from torchitl.functional import parzen_log_density
+
+_EDGE = 1e-9  # of the width: a sample this near to the window's edge lies on it
+
+
+def parzen_density(
+    x: Any, *, at: Any, width: Any, window: Literal["gaussian", "rectangular"] = "gaussian"
+) -> np.ndarray:
+    """The density `f(a) = mean φ((a - x_i) / h) / h^d` at each point a, as an `(M,)` array.
+
+    Args:
+        x: Samples, `(N,)` or `(N, d)`.
+        at: The points, `(M,)` or `(M, d)`, or a single one.
+        width: h, as a number or one for each coordinate. It is the Gaussian's standard deviation,
+            or the whole side of the rectangle.
+        window: φ. A sample on the rectangle's edge counts half, so that rounded data does not
+            fall into two windows that only touch.
+
+    >>> parzen_density([0, 0.5, 3], at=[1, 10], width=1).round(4).tolist()
+    [0.216, 0.0]
+    """
+    one_of(window, "window", "gaussian", "rectangular")
+    dimensions = len(as_columns(x, "x"))
+    if not hasattr(at, "columns") and (at := as_array(at, "at")).ndim < min(2, dimensions):
+        at = at.reshape(1, -1)
+    sample, points = as_samples_of_one_space({"x": x, "at": at})
+    widths = as_masses(width, "width").reshape(-1, 1)
+    if len(widths) not in (1, dimensions) or widths.min() == 0:
+        raise ValueError(f"width must be 1 or {dimensions} positive numbers, got {width!r}")
+    center = np.median(sample[:, :: 1 + sample.shape[1] // 1000], axis=1, keepdims=True)
+    sample, points = (sample - center) / widths, (points - center) / widths
+    for name, scaled in (("x", sample), ("at", points)):
+        check_finite(scaled, f"{name} / width")
+    log_volume = np.log(widths).mean() * dimensions
+    if window == "gaussian":
+        logs = parzen_log_density(torch.from_numpy(sample.T), 1.0, at=torch.from_numpy(points.T))
+        return np.exp(logs.numpy() - log_volume)
+    counts = sum(
+        count_within(sample, np.full(points.shape[1], 0.5 + margin), points)
+        for margin in (-_EDGE, _EDGE)
+    )
+    return counts / (2 * sample.shape[1]) * np.exp(-log_volume)
