@@ -3,6 +3,7 @@
 Samples are (..., N, d), and `sigma` broadcasts against (..., 1, d).
 """
 
+import itertools
 import math
 
 import torch
@@ -123,3 +124,120 @@ def _mee_of_one_output(input, target, sigma, width, tail):
     potential = (-((errors[:, None] - errors) ** 2) / (4 * sigma**2)).exp().mean()
     huber = torch.where(centred.abs() <= delta, centred**2, delta * (2 * centred.abs() - delta))
     return (1 - tail) * sigma**2 * (potential**-2 - 1) + tail * huber.mean() + location**2
+
+
+def renyi_mean(logs, weights, alpha):
+    """log mean exp(logs)^(α - 1) / (α - 1)."""
+    if alpha == 1:
+        return (weights * logs).sum(-1)
+    if alpha == math.inf:
+        return logs.where(weights > 0, -math.inf).amax(-1)
+    return log_weighted_sum(logs * (alpha - 1), weights.expand_as(logs), -1) / (alpha - 1)
+
+
+def renyi_entropy(x, sigma, alpha, weights=None, leave_one_out=False):
+    weights = shares(weights, x)
+    if not leave_one_out:
+        return -renyi_mean(log_field(x, sigma, None, weights), weights, alpha)
+    others = weights[..., None, :] * (1 - torch.eye(x.shape[-2]))
+    fields = log_weighted_sum(log_pair_kernel(x, x, sigma), others, -1) - others.sum(-1).log()
+    return -renyi_mean(fields, shares(weights * others.sum(-1), x), alpha)
+
+
+def euclidean_divergence(x, y, sigma, weights_x=None, weights_y=None):
+    return (
+        information_potential(x, sigma, weights_x)
+        + information_potential(y, sigma, weights_y)
+        - 2 * cross_information_potential(x, y, sigma, weights_x, weights_y)
+    )
+
+
+def renyi_divergence(x, y, sigma, alpha, weights_x=None, weights_y=None):
+    ratios = log_field(x, sigma, x, weights_x) - log_field(y, sigma, x, weights_y)
+    return renyi_mean(ratios, shares(weights_x, x), alpha)
+
+
+def conditional_cs_divergence(x, y, u, v, sigma):
+    def term(a, b, c, d):
+        both = (log_pair_kernel(a, c, sigma) + log_pair_kernel(b, d, sigma)).logsumexp(-1)
+        own, cross = (log_pair_kernel(a, other, sigma).logsumexp(-1) for other in (a, c))
+        return (both - own - cross).logsumexp(-1)
+
+    return term(x, y, x, y) + term(u, v, u, v) - term(x, y, u, v) - term(u, v, x, y)
+
+
+def group_cs_divergence(x, assignments, sigma):
+    pairs = list(itertools.combinations(assignments.unbind(-1), 2))
+    cosines = torch.stack([-cs_divergence(x, x, sigma, *pair) / 2 for pair in pairs])
+    return -2 * (cosines.logsumexp(0) - math.log(len(pairs)))
+
+
+def _log_fields(x, y, sigma, sigma_y, discrete_y, weights):
+    """Of the pairs, of x and of y."""
+    of_x = log_pair_kernel(x, x, sigma)
+    if discrete_y:
+        of_y = (y[..., :, None] == y[..., None, :]).double().log()
+    else:
+        of_y = log_pair_kernel(y, y, sigma if sigma_y is None else sigma_y)
+    weights = shares(weights, x)[..., None, :]
+    return [log_weighted_sum(logs, weights, -1) for logs in (of_x + of_y, of_x, of_y)]
+
+
+def _log_information_potentials(x, y, sigma, sigma_y=None, discrete_y=False, weights=None):
+    both, of_x, of_y = _log_fields(x, y, sigma, sigma_y, discrete_y, weights)
+    means = [renyi_mean(logs, shares(weights, x), 2) for logs in (both, of_x, of_y, of_x + of_y)]
+    return means[0], means[1] + means[2], means[3]
+
+
+def cs_mutual_information(*arguments, **named):
+    together, apart, cross = _log_information_potentials(*arguments, **named)
+    return together + apart - 2 * cross
+
+
+def euclidean_mutual_information(*arguments, **named):
+    together, apart, cross = _log_information_potentials(*arguments, **named)
+    return together.exp() + apart.exp() - 2 * cross.exp()
+
+
+def renyi_mutual_information(x, y, sigma, alpha, sigma_y=None, discrete_y=False, weights=None):
+    both, of_x, of_y = _log_fields(x, y, sigma, sigma_y, discrete_y, weights)
+    return renyi_mean(both - of_x - of_y, shares(weights, x), alpha)
+
+
+def correntropy(x, y, sigma, centered=False, weights=None):
+    kernel, weights = log_gaussians(x, y, sigma).exp(), shares(weights, x)
+    value = (kernel.diagonal(0, -2, -1) * weights).sum(-1)
+    return value - centered * ((kernel * weights[..., None, :]).sum(-1) * weights).sum(-1)
+
+
+def correntropy_loss(input, target, sigma):
+    return 1 - (-((target - input) ** 2) / (2 * sigma**2)).exp().mean()
+
+
+def gram(x, sigma):
+    logs = log_gaussians(x, x, sigma)
+    return (logs - logs[..., :1, :1]).exp()
+
+
+def gram_entropy(matrix, alpha):
+    matrix = matrix / matrix.diagonal(0, -2, -1).sum(-1)[..., None, None]
+    if alpha in (2, 3):
+        return matrix.matrix_power(alpha).diagonal(0, -2, -1).sum(-1).log() / (1 - alpha)
+    values = torch.linalg.eigvalsh(matrix).clamp(min=1e-30)
+    return -renyi_mean(values.log(), values, alpha)
+
+
+def matrix_entropy(x, sigma, alpha):
+    return gram_entropy(gram(x, sigma), alpha)
+
+
+def matrix_joint_entropy(x, y, sigma, alpha):
+    return gram_entropy(gram(x, sigma) * gram(y, sigma), alpha)
+
+
+def matrix_conditional_entropy(x, y, sigma, alpha):
+    return matrix_joint_entropy(x, y, sigma, alpha) - matrix_entropy(y, sigma, alpha)
+
+
+def matrix_mutual_information(x, y, sigma, alpha):
+    return matrix_entropy(x, sigma, alpha) - matrix_conditional_entropy(x, y, sigma, alpha)

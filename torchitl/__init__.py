@@ -1,7 +1,40 @@
 """Information theoretic learning for PyTorch."""
 
+import importlib
+from types import ModuleType
+
 from torchitl import bandwidth, functional
 from torchitl.kernels import use_backend
-from torchitl.nn import ErrorEntropyLoss, MEELoss
+from torchitl.nn import (
+    CorrentropyLoss,
+    CSDivergenceLoss,
+    EntropyLoss,
+    ErrorEntropyLoss,
+    MatrixEntropyLoss,
+    MEELoss,
+    MutualInformationLoss,
+)
 
-__all__ = ["ErrorEntropyLoss", "MEELoss", "bandwidth", "functional", "use_backend"]
+__version__ = "0.1.0"
+
+__all__ = [
+    "CSDivergenceLoss",
+    "CorrentropyLoss",
+    "EntropyLoss",
+    "ErrorEntropyLoss",
+    "MEELoss",
+    "MatrixEntropyLoss",
+    "MutualInformationLoss",
+    "bandwidth",
+    "functional",
+    "use_backend",
+]
+
+# These import Lightning, SciPy or matplotlib, so they are loaded on first use.
+_LAZY = ("distributed", "estimators", "lightning", "metrics", "plot")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

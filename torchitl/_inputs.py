@@ -19,6 +19,13 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} must be real, got {value.dtype}")
 
 
+def check_list(name: str, value: object) -> None:
+    if not isinstance(value, (list, tuple)):
+        raise TypeError(f"{name} must be a list of tensors, got {type(value).__name__}")
+    if not value:
+        raise ValueError(f"{name} must hold at least one tensor, got none")
+
+
 def check_device(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
     if value.device != other.device:
         raise ValueError(f"{name} is on {value.device}, but {other_name} is on {other.device}")

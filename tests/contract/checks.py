@@ -15,16 +15,18 @@ def assert_near(actual, expected, tolerance, floor=0.0, what="value"):
 
 def converted(arguments, dtype, device="cpu"):
     return {
-        name: value.to(device, dtype) if isinstance(value, torch.Tensor) else value
+        name: value.to(device, dtype if value.is_floating_point() else None) if isinstance(value, torch.Tensor) else value
         for name, value in arguments.items()
     }
 
 
+def differentiable(arguments):
+    return [name for name, value in arguments.items() if isinstance(value, torch.Tensor) and value.is_floating_point()]
+
+
 def value_and_gradients(function, arguments, wanted=None):
     """The gradients are those of a fixed mixture of the value's entries."""
-    wanted = wanted or [
-        name for name, value in arguments.items() if isinstance(value, torch.Tensor)
-    ]
+    wanted = wanted or differentiable(arguments)
     leaves = {name: arguments[name].detach().requires_grad_() for name in wanted}
     value = function(**arguments | leaves)
     mixture = (torch.arange(value.numel()) % 5 - 1.25).reshape(value.shape).to(value)
@@ -36,14 +38,15 @@ def assert_matches_reference(measure, arguments, dtype, device="cpu", wanted=Non
     expected, expected_gradients = value_and_gradients(measure.reference, arguments, wanted)
     inputs = converted(arguments, dtype, device)
     value, gradients = value_and_gradients(function or measure, inputs, wanted)
+    terms = measure.size_of_terms(arguments)
     assert (value.dtype, value.device.type) == (dtype, device)
-    assert_near(value, expected, TOLERANCE[dtype], measure.terms)
+    assert_near(value, expected, TOLERANCE[dtype], terms)
     for name, gradient in gradients.items():
         floor = 0.0
         if name not in measure.samples:
             # Normalising makes these gradients differences too, of terms that scale with the value.
             size = arguments[name].norm() if name == "sigma" else arguments[name].sum(-1).max()
-            floor = (1.0 if measure.logarithmic else expected.norm().item()) / size.item()
+            floor = (1.0 if measure.logarithmic else max(terms, expected.norm().item())) / size.item()
         assert_near(
             gradient, expected_gradients[name], TOLERANCE[dtype], floor, f"gradient by {name}"
         )

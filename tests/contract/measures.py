@@ -1,5 +1,6 @@
 """The measures under contract. A new one needs one line here, and its definition in `dense`."""
 
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -15,11 +16,13 @@ class Measure:
     samples: dict[str, int]
     weights: dict[str, str] = field(default_factory=dict)
     options: dict = field(default_factory=dict)
-    # It is a difference of terms of about this size, and is held to a share of them.
-    terms: float = 0.0
+    # It is a difference of terms of about this size, or this measure's, and is held to a share of them.
+    terms: float | str = 0.0
     logarithmic: bool = True  # otherwise it leaves the range of floats with its normaliser
     per_set: bool = True  # otherwise batch axes are more samples
     kernel_sum: bool = True  # otherwise no back end is involved
+
+    extra: dict = field(default_factory=dict)  # other tensors, from the shape (..., N) of x
 
     def __str__(self):
         extras = [
@@ -34,6 +37,11 @@ class Measure:
     def reference(self, **arguments):
         return getattr(dense, self.name)(**arguments, **self.options)
 
+    def size_of_terms(self, arguments):
+        if not isinstance(self.terms, str):
+            return self.terms
+        return getattr(dense, self.terms)(arguments["x"], arguments["sigma"]).norm().item()
+
     def arguments(
         self, dimensions, batch=(), sigma=None, weighted=False, shrink=1, draw=torch.randn
     ):
@@ -44,13 +52,18 @@ class Measure:
         for name, owner in self.weights.items() if weighted else ():
             found[name] = torch.rand(found[owner].shape[:-1]) + 0.01
             found[name][..., 1::5] = 0
-        found = {name: values.float().double() for name, values in found.items()}
+        found |= {name: make(found["x"].shape[:-1]) for name, make in self.extra.items()}
+        found = {name: values.float().double() if values.is_floating_point() else values for name, values in found.items()}
         return found | {"sigma": 0.375 * dimensions**0.5 if sigma is None else sigma}
 
 
 # No tile, block or vector divides these counts.
 X, XY, X_AT = {"x": 77}, {"x": 77, "y": 45}, {"x": 77, "at": 45}
 W, W_XY = {"weights": "x"}, {"weights_x": "x", "weights_y": "y"}
+PAIRED, ERRORS = {"x": 77, "y": 77}, {"input": 77, "target": 77}
+LABELS = {"y": lambda shape: 1000 * (torch.arange(shape[-1]) % 3 + torch.randint(2, shape)) - 7}
+GROUPS = {"assignments": lambda shape: (2 * torch.randn(*shape, 3)).softmax(-1)}
+DISCRETE = {"discrete_y": True}
 
 MEASURES = [
     Measure("information_potential", X, W, logarithmic=False),
@@ -64,5 +77,22 @@ MEASURES = [
     Measure("quadratic_entropy", X, W, terms=1),
     Measure("quadratic_entropy", X, W, {"leave_one_out": True}, terms=1),
     Measure("cs_divergence", XY, W_XY, terms=1),
-    Measure("mee_loss", {"input": 77, "target": 77}, logarithmic=False, per_set=False),
+    Measure("mee_loss", ERRORS, logarithmic=False, per_set=False),
+    Measure("renyi_entropy", X, W, {"alpha": 1.01}, terms=1),
+    Measure("renyi_entropy", X, W, {"alpha": 0.5, "leave_one_out": True}, terms=1),
+    Measure("renyi_divergence", XY, W_XY, {"alpha": 1}, terms=1),
+    Measure("renyi_divergence", XY, W_XY, {"alpha": 3}, terms=1),
+    Measure("euclidean_divergence", XY, W_XY, terms="information_potential", logarithmic=False),
+    Measure("conditional_cs_divergence", PAIRED | {"u": 45, "v": 45}, terms=1),
+    Measure("group_cs_divergence", X, terms=1, extra=GROUPS),
+    Measure("cs_mutual_information", PAIRED, W, terms=1),
+    Measure("cs_mutual_information", X, W, DISCRETE, terms=1, extra=LABELS),
+    Measure("euclidean_mutual_information", X, W, DISCRETE, "information_potential", False, extra=LABELS),
+    Measure("renyi_mutual_information", PAIRED, W, {"alpha": 0.99}, terms=1),
+    Measure("correntropy", PAIRED, W, {"centered": True}, "information_potential", False),
+    Measure("correntropy_loss", ERRORS, per_set=False, kernel_sum=False),
+    Measure("matrix_entropy", X, options={"alpha": 2}, terms=1),
+    Measure("matrix_entropy", X, options={"alpha": 1.01}, terms=1, kernel_sum=False),
+    Measure("matrix_mutual_information", PAIRED, options={"alpha": 2}, terms=1),
+    Measure("matrix_conditional_entropy", PAIRED, options={"alpha": 3}, terms=1, kernel_sum=False),
 ]

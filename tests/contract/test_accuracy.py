@@ -5,20 +5,19 @@ import math
 import pytest
 import torch
 
-from tests.contract.checks import assert_matches_reference, assert_near, converted
+from tests.contract.checks import assert_matches_reference, assert_near, converted, differentiable
 
 
 def test_plain_samples(measure, path, dtype):
     for dimensions in path.dimensions:
         assert_matches_reference(measure, measure.arguments(dimensions), dtype, path.device)
-    # The MEE loss sums in one dimension, and pairwise forces do not sum at all.
     assert path.calls.called or not measure.kernel_sum
 
 
 def test_value_without_gradient(measure, path, dtype):
     arguments = measure.arguments(path.dimensions[-1], weighted=True)
     value = measure(**converted(arguments, dtype, path.device))
-    assert_near(value, measure.reference(**arguments), 1e-5, measure.terms)
+    assert_near(value, measure.reference(**arguments), 1e-5, measure.size_of_terms(arguments))
 
 
 def test_batches_weights_and_learnable_widths(measure, path, dtype):
@@ -32,7 +31,7 @@ def test_batches_weights_and_learnable_widths(measure, path, dtype):
 def test_each_gradient_alone(measure, path):
     sigma = torch.tensor(0.75, dtype=torch.float64)
     arguments = measure.arguments(path.dimensions[0], sigma=sigma, weighted=True, shrink=2)
-    for name in arguments:
+    for name in differentiable(arguments):
         assert_matches_reference(measure, arguments, torch.float64, path.device, [name])
 
 
@@ -76,13 +75,13 @@ def test_hard_samples(measure, path, dtype, draw):
 def test_any_unit(measure, path, scale):
     dimensions = path.dimensions[-1] if measure.logarithmic else 1
     arguments = measure.arguments(dimensions)
-    arguments = {name: value * scale for name, value in arguments.items()}
+    arguments = arguments | {name: arguments[name] * scale for name in [*measure.samples, "sigma"]}
     dtype = torch.float32 if measure.logarithmic else torch.float64
     assert_matches_reference(measure, arguments, dtype, path.device)
 
 
 def test_sets_that_do_not_overlap(measure, path, dtype):
-    if len(measure.samples) == 1 or not measure.logarithmic:
+    if len(measure.samples) == 1 or not measure.logarithmic or not measure.per_set:
         pytest.skip("needs two sets and a logarithm")
     for dimensions in path.dimensions:
         arguments = measure.arguments(dimensions, (2,), weighted=True)

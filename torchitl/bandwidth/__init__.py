@@ -7,8 +7,10 @@ sees only which are 0, and ignores those samples as padding.
 """
 
 from torchitl.bandwidth.distance import median
+from torchitl.bandwidth.likelihood import cross_validation
+from torchitl.bandwidth.plug_in import diffusion
 from torchitl.bandwidth.reference import silverman
 
-RULES = {rule.__name__: rule for rule in (silverman, median)}
+RULES = {rule.__name__: rule for rule in (silverman, median, cross_validation, diffusion)}
 
-__all__ = ["median", "silverman"]
+__all__ = ["cross_validation", "diffusion", "median", "silverman"]

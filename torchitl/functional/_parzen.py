@@ -1,6 +1,7 @@
 """Parzen estimates: checked samples with their weights and width, and the sums between them."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torchitl._inputs import (
     result_dtype,
     with_batch,
 )
+from torchitl.functional._means import sum_of_others
 from torchitl.functional._sigma import Sigma, resolve_sigma
 from torchitl.kernels import Width, log_kernel_field, log_mean_kernel
 
@@ -40,8 +42,13 @@ class Parzen(NamedTuple):
 
     def log_potential(self, leave_one_out: bool = False) -> Tensor:
         """The log of the mean kernel over pairs of this set, (...)."""
-        value = log_mean_kernel(self.points, None, self.sigma, self.weights, None, leave_one_out)
-        return value - self._log_share_of_distinct_pairs() if leave_one_out else value
+        if not leave_one_out:
+            return log_mean_kernel(self.points, None, self.sigma, self.weights)
+        others = self._share_of_others()
+        value = log_mean_kernel(self.points, None, self.sigma, self.weights, None, True)
+        return value - (
+            math.log(others) if isinstance(others, float) else (others * self.weights).sum(-1).log()
+        )
 
     def log_cross_potential(self, other: "Parzen") -> Tensor:
         """The log of the mean kernel between this set and another of the same width, (...)."""
@@ -53,17 +60,23 @@ class Parzen(NamedTuple):
             return log_kernel_field(self.points, None, self.sigma, self.weights)
         return log_kernel_field(at, self.points, self.sigma, self.weights)
 
+    def log_field_of_others(self) -> tuple[Tensor, Tensor | None]:
+        """`log_field` without each sample's own term, and each sample's share of those pairs."""
+        others = self._share_of_others()
+        field = log_kernel_field(self.points, None, self.sigma, self.weights, leave_one_out=True)
+        if isinstance(others, float):
+            return field - math.log(others), None
+        pairs = others * self.weights
+        return field - others.log(), pairs / pairs.sum(-1, keepdim=True)
+
     def result(self, value: Tensor) -> Tensor:
         return value if value.dtype == self.dtype else value.to(self.dtype)
 
-    def _log_share_of_distinct_pairs(self) -> Tensor | float:
+    def _share_of_others(self) -> Tensor | float:
         count = self.points.shape[-2]
         if count < 2:
             raise ValueError(f"leave_one_out needs at least 2 samples, but x has {count}")
-        if self.weights is None:
-            return math.log1p(-1 / count)
-        # 1 - Σw², in a form that does not cancel when one weight dominates.
-        return (2 * self.weights[..., 1:] * self.weights[..., :-1].cumsum(-1)).sum(-1).log()
+        return (count - 1) / count if self.weights is None else sum_of_others(self.weights)
 
 
 def parzen(x: Tensor, sigma: Sigma, weights: Tensor | None = None) -> Parzen:
@@ -76,7 +89,7 @@ def parzen(x: Tensor, sigma: Sigma, weights: Tensor | None = None) -> Parzen:
         and x.dtype == torch.float32
     ):
         return Parzen(points, None, sigma, x.dtype)  # nothing to convert, and microseconds count
-    return parzens({"x": points}, sigma, {"weights": weights})[0]
+    return parzens({"x": points}, sigma, [("weights", weights)])[0]
 
 
 def parzen_at(
@@ -86,20 +99,21 @@ def parzen_at(
     if at is None:
         return parzen(x, sigma, weights), None
     at = at.reshape(1) if isinstance(at, Tensor) and at.ndim == 0 else at
-    estimate, queries = parzens({"x": x, "at": at}, sigma, {"weights": weights, "": None}, pool=1)
+    estimate, queries = parzens({"x": x, "at": at}, sigma, [("weights", weights)], pool=1)
     return estimate, queries.points
 
 
 def parzens(
     samples: dict[str, Tensor],
     sigma: Sigma,
-    weights: dict[str, Tensor | None],
+    weights: Sequence[tuple[str, Tensor | None]] = (),
     pool: int | None = None,
     sigma_name: str = "sigma",
 ) -> list[Parzen]:
     """Estimates from sets in one space, with one width and equal batch axes.
 
-    The dictionaries are keyed by argument name. A rule sees the first `pool` sets, or all.
+    Samples and the weights of the first sets come with their arguments' names. A rule sees the
+    first `pool` sets, or all.
     """
     names = list(samples)
     given = [as_points(name, points) for name, points in samples.items()]
@@ -111,12 +125,12 @@ def parzens(
                 f"{tuple(samples[names[0]].shape)} and {tuple(samples[name].shape)}"
             )
     sets = as_floats(*given)
-    shares = [
-        None if own is None else as_weights(name, own, points)
-        for (name, own), points in zip(weights.items(), sets, strict=True)
-    ]
+    shares: list[Tensor | None] = [None] * len(sets)
+    for index, (name, own) in enumerate(weights):
+        if own is not None:
+            shares[index] = as_weights(name, own, sets[index])
     shapes = {name: points.shape[:-2] for name, points in zip(names, sets, strict=True)}
-    shapes |= {name: own.shape[:-1] for name, own in weights.items() if own is not None}
+    shapes |= {name: own.shape[:-1] for name, own in weights if own is not None}
     batch = batch_shape(shapes)
     if batch:
         sets = [with_batch(points, batch, 2) for points in sets]

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from torchitl.functional._means import as_alpha, log_power_mean
 from torchitl.functional._parzen import parzen
 from torchitl.functional._sigma import Sigma
 
@@ -28,3 +29,30 @@ def quadratic_entropy(
     """
     p = parzen(x, sigma, weights)
     return p.result(-p.log_normaliser() - p.log_potential(leave_one_out))
+
+
+def renyi_entropy(
+    x: Tensor,
+    sigma: Sigma,
+    *,
+    alpha: float,
+    weights: Tensor | None = None,
+    leave_one_out: bool = False,
+) -> Tensor:
+    """Rényi's entropy of any order, in nats, from the `potential_field` f.
+
+        H = log mean f(x_i)^(α - 1) / (1 - α)
+
+    `alpha` is from 0 to inf: 1 is Shannon's entropy, and 2 is `quadratic_entropy`, which also
+    describes the other arguments and the shapes.
+
+    Example:
+        >>> renyi_entropy(torch.tensor([0.0, 0.5, 3.0]), 1.0, alpha=1)
+        tensor(1.7794)
+    """
+    power = as_alpha(alpha) - 1
+    if power == 1:
+        return quadratic_entropy(x, sigma, weights=weights, leave_one_out=leave_one_out)
+    p = parzen(x, sigma, weights)
+    field, shares = p.log_field_of_others() if leave_one_out else (p.log_field(), p.weights)
+    return p.result(-p.log_normaliser() - log_power_mean(field, shares, power))

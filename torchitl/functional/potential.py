@@ -65,7 +65,7 @@ def cross_information_potential(
         >>> cross_information_potential(x, y, 1.0)
         tensor(0.1833)
     """
-    p, q = parzens({"x": x, "y": y}, sigma, {"weights_x": weights_x, "weights_y": weights_y})
+    p, q = parzens({"x": x, "y": y}, sigma, [("weights_x", weights_x), ("weights_y", weights_y)])
     return p.result((p.log_cross_potential(q) + p.log_normaliser()).exp())
 
 

@@ -3,6 +3,9 @@
 x is (..., N, d) and y is (..., M, d), or None for x itself. Weights are (..., N) and (..., M) and
 sum to 1; None is uniform. Batch axes are already equal. The derivative of a kernel sum is another
 kernel sum, so a back end is only ever asked for moments.
+
+A logarithm that may be huge is returned in float64, as its rounding would show in the gradient of
+whatever is made of it.
 """
 
 import math
@@ -79,7 +82,7 @@ class _Sum(NamedTuple):
         count = (x if y is None else y).shape[-2] if uniform_columns else 1
         count *= x.shape[-2] if row_weights is None and not per_row else 1
         value = (total / count).log()
-        return value if shift is None else (value + shift).to(x.dtype), total, shift, factors
+        return value if shift is None else value + shift, total, shift, factors
 
 
 def _log_sum(*arguments: Any) -> Tensor:
@@ -119,6 +122,7 @@ class _LogSum(torch.autograd.Function):
         # In a symmetric sum a sample's part as a column equals its part as a row.
         roles = 2 if job.symmetric else 1
 
+        grad = grad if shift is None else grad.to(x.dtype)
         # The gradient is that of Σ_i share_i exp(-shift_i) Σ_j b_j K_ij.
         share = grad / total if per_row else (grad / total)[..., None]
         on_moments = share if factors is None else share * factors

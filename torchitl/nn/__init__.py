@@ -1,5 +1,19 @@
 """The loss modules. They are also at the top level of the package."""
 
-from torchitl.nn.error import ErrorEntropyLoss, MEELoss
+from torchitl.nn.error import CorrentropyLoss, ErrorEntropyLoss, MEELoss
+from torchitl.nn.information import (
+    CSDivergenceLoss,
+    EntropyLoss,
+    MatrixEntropyLoss,
+    MutualInformationLoss,
+)
 
-__all__ = ["ErrorEntropyLoss", "MEELoss"]
+__all__ = [
+    "CSDivergenceLoss",
+    "CorrentropyLoss",
+    "EntropyLoss",
+    "ErrorEntropyLoss",
+    "MEELoss",
+    "MatrixEntropyLoss",
+    "MutualInformationLoss",
+]

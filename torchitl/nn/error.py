@@ -3,10 +3,14 @@
 from torch import Tensor
 
 from torchitl._inputs import paired, result_dtype
-from torchitl.functional import mee_loss, quadratic_entropy
+from torchitl._order import median_of_positive
+from torchitl.functional import correntropy_loss, mee_loss, quadratic_entropy
 from torchitl.functional._sigma import Sigma
 from torchitl.functional.error import checked_settings
+from torchitl.kernels.mee import MAD_TO_STD
 from torchitl.nn.base import KernelLoss
+
+_WELSCH_WIDTH = 2.11  # standard deviations; it keeps 95% of the MSE's efficiency on normal errors
 
 
 class MEELoss(KernelLoss):
@@ -21,7 +25,7 @@ class MEELoss(KernelLoss):
 
     Example:
         >>> MEELoss()(torch.zeros(4), torch.tensor([0.1, -0.1, 0.0, 0.2]))
-        tensor(0.0146)
+        tensor(0.0155)
     """
 
     sigma: Sigma | None
@@ -68,3 +72,35 @@ class ErrorEntropyLoss(KernelLoss):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         predicted, wanted = paired(input=input, target=target)
         return quadratic_entropy(wanted - predicted, self.sigma).to(result_dtype(input, target))
+
+
+class CorrentropyLoss(KernelLoss):
+    """The maximum correntropy criterion, `1 - mean exp(-e² / 2σ²)` of the errors e.
+
+    Without `sigma`, each output's width follows the median size of its errors, so that most of
+    them pull whatever their scale. The value then says little about progress; log the MAE for that.
+
+    Shape:
+        input and target have the same shape, and the result is a scalar.
+
+    Example:
+        >>> CorrentropyLoss(1.0)(torch.zeros(2), torch.tensor([0.0, 100.0]))
+        tensor(0.5000)
+    """
+
+    sigma: Sigma | None
+
+    def __init__(self, sigma: Sigma | None = None) -> None:
+        super().__init__()
+        self._register_width("sigma", sigma, optional=True)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return correntropy_loss(
+            input, target, _reach_of_errors if self.sigma is None else self.sigma
+        )
+
+
+def _reach_of_errors(errors: Tensor) -> Tensor:
+    """Unlike a bandwidth rule it measures from 0, so an offset stays within reach."""
+    sizes = median_of_positive(errors.abs().flatten(0, -2).mT).mT
+    return (_WELSCH_WIDTH * MAD_TO_STD * sizes).masked_fill(sizes == 0, 1)

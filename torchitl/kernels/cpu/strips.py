@@ -31,6 +31,7 @@ from torchitl.kernels.cpu.lanes import (
 from torchitl.kernels.pairs import MAX_EXPONENT
 
 _LOG2_E = math.log2(math.e)
+_COORDINATES_PER_SUM = 64  # a longer float32 sum rounds too much, and leaves the first cache
 
 # The set, the block and lane of the first row, and the first and the end block of columns.
 Place = tuple[int, int, int, int, int]
@@ -39,13 +40,17 @@ Place = tuple[int, int, int, int, int]
 @jit_helper
 def _squared_distances(x: Array, y: Array, stretch: Array | None, at: Place, strip: Array) -> None:
     s, block, lane, first, end = at
-    for j in range(first, end):
-        total = full_block(x, 0)
-        for k in range(x.shape[2]):
-            difference = load_column(x, (s, block, k, lane)) - load_row(y, (s, j, k, 0))
-            stretched = difference if stretch is None else difference * stretch[s, k]
-            total = fma(stretched, difference, total)
-        store(strip, (0, j - first, 0, 0), total)
+    for start in range(0, x.shape[2], _COORDINATES_PER_SUM):
+        stop = start + _COORDINATES_PER_SUM
+        for j in range(first, end):
+            total = full_block(x, 0)
+            for k in range(start, stop if stop < x.shape[2] else x.shape[2]):
+                difference = load_column(x, (s, block, k, lane)) - load_row(y, (s, j, k, 0))
+                stretched = difference if stretch is None else difference * stretch[s, k]
+                total = fma(stretched, difference, total)
+            if start:
+                total = total + load_block(strip, (0, j - first, 0, 0))
+            store(strip, (0, j - first, 0, 0), total)
 
 
 @jit_helper

@@ -1,0 +1,59 @@
+"""Means of numbers that are held as logarithms."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchitl._inputs import as_number
+from torchitl.kernels.pairs import MAX_EXPONENT
+
+
+def as_alpha(alpha: float) -> float:
+    order = as_number("alpha", alpha)
+    if not order >= 0:
+        raise ValueError(f"alpha must be 0 or more, got {alpha}")
+    return order
+
+
+def log_power_mean(logs: Tensor, weights: Tensor | None, power: float) -> Tensor:
+    """`log (Σ weights · values^power)^(1/power)` along the last axis, continuous in `power`.
+
+    Every Rényi measure is such a mean, with `power = α - 1`. The weights sum to 1.
+    """
+    if power == 0:
+        return _mean(logs, weights)
+    if power == math.inf:
+        return _present(logs, weights).amax(-1)
+    scaled = logs * power
+    if abs(power) >= 0.5:
+        return _log_mean_exp(scaled, weights) / power
+    # Dividing by a small power magnifies any rounding, so the rough mean is corrected by a term
+    # that is exact near 0. It cannot lie outside the range of its values.
+    fixed = scaled.detach()
+    rough = _log_mean_exp(fixed, weights).detach()
+    rough = rough.clamp(-_present(-fixed, weights).amax(-1), _present(fixed, weights).amax(-1))
+    excess = (scaled - rough[..., None]).clamp(max=MAX_EXPONENT).expm1()
+    return (rough + _mean(excess, weights).log1p()) / power
+
+
+def sum_of_others(values: Tensor) -> Tensor:
+    """The total along the last axis less each entry, without cancellation."""
+    before = torch.nn.functional.pad(values[..., :-1], (1, 0)).cumsum(-1)
+    after = torch.nn.functional.pad(values.flip(-1)[..., :-1], (1, 0)).cumsum(-1)
+    return before + after.flip(-1)
+
+
+def _mean(values: Tensor, weights: Tensor | None) -> Tensor:
+    return values.mean(-1) if weights is None else (values * weights).sum(-1)
+
+
+def _present(values: Tensor, weights: Tensor | None) -> Tensor:
+    return values if weights is None else values.where(weights != 0, -math.inf)
+
+
+def _log_mean_exp(logs: Tensor, weights: Tensor | None) -> Tensor:
+    if weights is None:
+        return logs.logsumexp(-1) - math.log(logs.shape[-1])
+    peak = _present(logs.detach(), weights).amax(-1)
+    return _mean((logs - peak[..., None]).clamp(max=MAX_EXPONENT).exp(), weights).log() + peak

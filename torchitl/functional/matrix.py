@@ -1,0 +1,146 @@
+"""Matrix-based entropy and information of samples (Sánchez Giraldo, Rao and Principe)."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from torchitl._inputs import check_list
+from torchitl.functional._joint import aligned, joint, two_variables, variable
+from torchitl.functional._means import as_alpha
+from torchitl.functional._parzen import Parzen, parzen
+from torchitl.functional._sigma import Sigma
+from torchitl.functional._spectrum import Precision, check_matrix_size, spectral_entropy
+from torchitl.kernels.gram import gram_matrix
+
+
+def matrix_entropy(x: Tensor, sigma: Sigma, *, alpha: float) -> Tensor:
+    """The Rényi entropy of the eigenvalues λ of a normalised kernel matrix, from 0 to log N.
+
+        S(x) = log Σ λ^α / (1 - α),   for K / tr K,   K_ij = exp(-|x_i - x_j|² / 2σ²)
+
+    Order 2 is a kernel sum, with no matrix and no limit on N. Other orders take cubic time, and
+    up to 2^26 matrix elements, which is one set of 8192 samples.
+
+    Args:
+        x: Samples, (N,), (N, d) or (..., N, d).
+        sigma: The kernel's standard deviation: a number, a tensor, a rule's name or a callable.
+        alpha: The order, from 0 to inf. 1 is the von Neumann entropy.
+
+    Returns:
+        (...), one value per set, in nats.
+
+    Example:
+        >>> matrix_entropy(torch.tensor([0.0, 0.5, 3.0]), 1.0, alpha=1)
+        tensor(0.7847)
+    """
+    p = parzen(x, sigma)
+    return p.result(_entropy(p, as_alpha(alpha)))
+
+
+def matrix_joint_entropy(
+    x: Tensor, y: Tensor, sigma: Sigma, *, alpha: float, sigma_y: Sigma | None = None
+) -> Tensor:
+    """The `matrix_entropy` of the elementwise product of two variables' kernel matrices.
+
+        S(x, y) = S(K ∘ L)
+
+    The arguments and shapes are those of `matrix_mutual_information`.
+
+    Example:
+        >>> x, y = torch.tensor([0.0, 0.5, 3.0]), torch.tensor([0.0, 1.0, 2.0])
+        >>> matrix_joint_entropy(x, y, 1.0, alpha=1)
+        tensor(0.9977)
+    """
+    both = joint(two_variables(x, y, sigma, sigma_y))
+    return both.result(_entropy(both, as_alpha(alpha)))
+
+
+def matrix_conditional_entropy(
+    x: Tensor, y: Tensor, sigma: Sigma, *, alpha: float, sigma_y: Sigma | None = None
+) -> Tensor:
+    """The `matrix_entropy` of x given y.
+
+        S(x | y) = S(x, y) - S(y)
+
+    The arguments and shapes are those of `matrix_mutual_information`.
+
+    Example:
+        >>> x, y = torch.tensor([0.0, 0.5, 3.0]), torch.tensor([0.0, 1.0, 2.0])
+        >>> matrix_conditional_entropy(x, y, 1.0, alpha=1)
+        tensor(0.1704)
+    """
+    alpha = as_alpha(alpha)
+    p, q = two_variables(x, y, sigma, sigma_y)
+    return p.result(_entropy(joint([p, q]), alpha) - _entropy(q, alpha))
+
+
+def matrix_mutual_information(
+    x: Tensor, y: Tensor, sigma: Sigma, *, alpha: float, sigma_y: Sigma | None = None
+) -> Tensor:
+    """The mutual information that goes with `matrix_entropy`.
+
+        I = S(x) + S(y) - S(x, y)
+
+    Args:
+        x: Samples, (N,), (N, d) or (..., N, d).
+        y: The samples that go with them, in any dimension.
+        sigma: The kernel's standard deviation. A rule is applied to each variable by itself.
+        alpha: The order, from 0 to inf.
+        sigma_y: y's own standard deviation, if it differs.
+
+    Returns:
+        (...), one value per set, in nats.
+
+    Example:
+        >>> x, y = torch.tensor([0.0, 0.5, 3.0]), torch.tensor([0.0, 1.0, 2.0])
+        >>> matrix_mutual_information(x, y, 1.0, alpha=1)
+        tensor(0.6143)
+    """
+    return _total_correlation(two_variables(x, y, sigma, sigma_y), as_alpha(alpha))
+
+
+def matrix_total_correlation(
+    variables: Sequence[Tensor], sigma: Sigma | Sequence[Sigma], *, alpha: float
+) -> Tensor:
+    """The dependence among any number of variables.
+
+        T = Σ_k S(x_k) - S(x_1, ..., x_K)
+
+    Args:
+        variables: A list of samples, each (N,), (N, d) or (..., N, d). For the columns of one
+            tensor, pass `x.split(1, -1)`.
+        sigma: One standard deviation or rule for all variables, or a list with one for each.
+        alpha: The order, from 0 to inf.
+
+    Returns:
+        (...), one value per set, in nats.
+
+    Example:
+        >>> x, y = torch.tensor([0.0, 0.5, 3.0]), torch.tensor([0.0, 1.0, 2.0])
+        >>> matrix_total_correlation([x, y], 1.0, alpha=1)
+        tensor(0.6143)
+    """
+    check_list("variables", variables)
+    sigmas = sigma if isinstance(sigma, (list, tuple)) else [sigma] * len(variables)
+    if len(sigmas) != len(variables):
+        raise ValueError(f"sigma has {len(sigmas)} entries for {len(variables)} variables")
+    estimates = {
+        f"variables[{index}]": variable(f"variables[{index}]", samples, own, "sigma")  # type: ignore[arg-type]
+        for index, (samples, own) in enumerate(zip(variables, sigmas, strict=True))
+    }
+    return _total_correlation(aligned(estimates), as_alpha(alpha))
+
+
+def _total_correlation(estimates: list[Parzen], alpha: float) -> Tensor:
+    value = -_entropy(joint(estimates), alpha)
+    for each in estimates:
+        value = value + _entropy(each, alpha)
+    return estimates[0].result(value)
+
+
+def _entropy(p: Parzen, alpha: float) -> Tensor:
+    if alpha == 2:  # Σλ² is the mean of K², which is a kernel of half the variance
+        return -p._replace(sigma=p.sigma / 2).log_potential()
+    check_matrix_size(p.points.shape[:-2], p.points.shape[-2])
+    matrix = gram_matrix(p.points, p.sigma, p.dtype)
+    return spectral_entropy(matrix, alpha, Precision(matrix.dtype, p.dtype))

@@ -1,0 +1,140 @@
+"""Mutual informations: divergences of the joint Parzen density from the product of its margins."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchitl.functional._joint import Classes, joint, two_variables, with_classes
+from torchitl.functional._means import as_alpha, log_power_mean
+from torchitl.functional._parzen import Parzen, parzen
+from torchitl.functional._sigma import Sigma
+
+
+def cs_mutual_information(
+    x: Tensor,
+    y: Tensor,
+    sigma: Sigma,
+    *,
+    sigma_y: Sigma | None = None,
+    discrete_y: bool = False,
+    weights: Tensor | None = None,
+) -> Tensor:
+    """The Cauchy-Schwarz quadratic mutual information, in nats.
+
+        I = log(J M / C²)
+
+    J is the information potential of the pairs (x_i, y_i), M = V(x, x) V(y, y), and
+    C = mean f_x(x_i) f_y(y_i), with f the `potential_field`.
+
+    Args:
+        x: Samples, (N,), (N, d) or (..., N, d).
+        y: The samples that go with them, in any dimension.
+        sigma: The window's standard deviation. A rule is applied to each variable by itself.
+        sigma_y: y's own, if it differs.
+        discrete_y: y holds class labels, (..., N). Their number does not affect the memory.
+        weights: (..., N), not negative.
+
+    Returns:
+        (...), one value per set.
+
+    Example:
+        >>> x = torch.tensor([0.0, 0.5, 3.0])
+        >>> cs_mutual_information(x, torch.tensor([0.0, 1.0, 2.0]), 1.0)
+        tensor(0.1287)
+        >>> cs_mutual_information(x, torch.tensor([0, 0, 1]), 1.0, discrete_y=True)
+        tensor(0.3559)
+    """
+    pair = _Pair.of(x, y, sigma, sigma_y, discrete_y, weights)
+    together, apart, cross = pair.log_potentials()
+    return pair.x.result((together + apart).sub(cross, alpha=2))
+
+
+def euclidean_mutual_information(
+    x: Tensor,
+    y: Tensor,
+    sigma: Sigma,
+    *,
+    sigma_y: Sigma | None = None,
+    discrete_y: bool = False,
+    weights: Tensor | None = None,
+) -> Tensor:
+    """The Euclidean quadratic mutual information: the biased HSIC with normalised kernels.
+
+        I = J + M - 2C
+
+    The terms, arguments and shapes are those of `cs_mutual_information`. Unlike that measure it
+    has the units of a density, and leaves the range of floats in hundreds of dimensions.
+
+    Example:
+        >>> x, y = torch.tensor([0.0, 0.5, 3.0]), torch.tensor([0.0, 1.0, 2.0])
+        >>> euclidean_mutual_information(x, y, 1.0)
+        tensor(0.0052)
+    """
+    pair = _Pair.of(x, y, sigma, sigma_y, discrete_y, weights)
+    normaliser = pair.x.log_normaliser() + pair.y.log_normaliser()
+    together, apart, cross = ((term + normaliser).exp() for term in pair.log_potentials())
+    return pair.x.result((together + apart).sub(cross, alpha=2))
+
+
+def renyi_mutual_information(
+    x: Tensor,
+    y: Tensor,
+    sigma: Sigma,
+    *,
+    alpha: float,
+    sigma_y: Sigma | None = None,
+    discrete_y: bool = False,
+    weights: Tensor | None = None,
+) -> Tensor:
+    """Rényi's mutual information of any order, in nats. Order 1 is Shannon's.
+
+        I = log mean (f_xy(x_i, y_i) / f_x(x_i) f_y(y_i))^(α - 1) / (α - 1)
+
+    `alpha` is from 0 to inf. The other arguments and the shapes are those of
+    `cs_mutual_information`.
+
+    Example:
+        >>> x, y = torch.tensor([0.0, 0.5, 3.0]), torch.tensor([0.0, 1.0, 2.0])
+        >>> renyi_mutual_information(x, y, 1.0, alpha=1)
+        tensor(0.1564)
+    """
+    power = as_alpha(alpha) - 1
+    pair = _Pair.of(x, y, sigma, sigma_y, discrete_y, weights)
+    ratios = pair.both.log_field() - pair.x.log_field() - pair.y.log_field()
+    return pair.x.result(log_power_mean(ratios, pair.x.weights, power))
+
+
+class _Pair(NamedTuple):
+    x: Parzen
+    y: Parzen | Classes
+    both: Parzen
+
+    @classmethod
+    def of(
+        cls,
+        x: Tensor,
+        y: Tensor,
+        sigma: Sigma,
+        sigma_y: Sigma | None,
+        discrete_y: bool,
+        weights: Tensor | None,
+    ) -> "_Pair":
+        if not discrete_y:
+            p, q = two_variables(x, y, sigma, sigma_y, weights)
+            return cls(p, q, joint([p, q]))
+        if sigma_y is not None:
+            raise ValueError(
+                f"class labels have no width, but got sigma_y={sigma_y!r} with discrete_y"
+            )
+        p, classes = with_classes(parzen(x, sigma, weights), y)
+        return cls(p, classes, classes.joined_with(p))
+
+    def log_potentials(self) -> tuple[Tensor, Tensor, Tensor]:
+        """log J, log M and log C, without their common normaliser."""
+        field_x, field_y = self.x.log_field(), self.y.log_field()
+        means = log_power_mean(
+            torch.stack([field_x, field_y, field_x + field_y]), self.x.weights, 1
+        )
+        of_x, of_y, cross = means.unbind()
+        return self.both.log_potential(), of_x + of_y, cross

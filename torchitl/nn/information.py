@@ -1,0 +1,113 @@
+"""Entropies, divergences and mutual informations as modules. Each returns its measure, so
+subtract it from a loss to maximise it.
+
+They default to the `median` rule, as Silverman's width leaves no gradient on wide embeddings.
+"""
+
+from torch import Tensor
+
+from torchitl import functional
+from torchitl.functional._means import as_alpha
+from torchitl.functional._sigma import Sigma
+from torchitl.nn.base import KernelLoss
+
+
+class EntropyLoss(KernelLoss):
+    """The `functional.renyi_entropy` of samples; by default the quadratic entropy.
+
+    Shape:
+        x is (N,), (N, d) or (..., N, d), and the result is (...).
+
+    Example:
+        >>> EntropyLoss(1.0)(torch.tensor([0.0, 0.5, 3.0]))
+        tensor(1.7564)
+    """
+
+    sigma: Sigma
+
+    def __init__(
+        self, sigma: Sigma = "median", *, alpha: float = 2.0, leave_one_out: bool = False
+    ) -> None:
+        super().__init__()
+        self._register_width("sigma", sigma)
+        self.alpha, self.leave_one_out = as_alpha(alpha), leave_one_out
+
+    def forward(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
+        return functional.renyi_entropy(
+            x, self.sigma, alpha=self.alpha, weights=weights, leave_one_out=self.leave_one_out
+        )
+
+
+class CSDivergenceLoss(KernelLoss):
+    """The `functional.cs_divergence` between two sets of samples.
+
+    Shape:
+        x is (..., N, d) and y is (..., M, d), or (N,) and (M,). The result is (...).
+
+    Example:
+        >>> CSDivergenceLoss(1.0)(torch.tensor([0.0, 0.5, 3.0]), torch.tensor([0.0, 1.0, 2.0]))
+        tensor(0.0988)
+    """
+
+    sigma: Sigma
+
+    def __init__(self, sigma: Sigma = "median") -> None:
+        super().__init__()
+        self._register_width("sigma", sigma)
+
+    def forward(
+        self, x: Tensor, y: Tensor, weights_x: Tensor | None = None, weights_y: Tensor | None = None
+    ) -> Tensor:
+        return functional.cs_divergence(x, y, self.sigma, weights_x=weights_x, weights_y=weights_y)
+
+
+class MutualInformationLoss(KernelLoss):
+    """The `functional.cs_mutual_information` of two variables, or of samples and class labels.
+
+    Shape:
+        x and y are (N,), (N, d) or (..., N, d), each with its own d; labels are (..., N). The
+        result is (...).
+
+    Example:
+        >>> information = MutualInformationLoss(1.0, discrete_y=True)
+        >>> information(torch.tensor([0.0, 0.5, 3.0]), torch.tensor([0, 0, 1]))
+        tensor(0.3559)
+    """
+
+    sigma: Sigma
+    sigma_y: Sigma | None
+
+    def __init__(
+        self, sigma: Sigma = "median", *, sigma_y: Sigma | None = None, discrete_y: bool = False
+    ) -> None:
+        super().__init__()
+        self._register_width("sigma", sigma)
+        self._register_width("sigma_y", sigma_y, optional=True)
+        self.discrete_y = discrete_y
+
+    def forward(self, x: Tensor, y: Tensor, weights: Tensor | None = None) -> Tensor:
+        return functional.cs_mutual_information(
+            x, y, self.sigma, sigma_y=self.sigma_y, discrete_y=self.discrete_y, weights=weights
+        )
+
+
+class MatrixEntropyLoss(KernelLoss):
+    """The `functional.matrix_entropy` of samples; by default of order 2, which needs no matrix.
+
+    Shape:
+        x is (N,), (N, d) or (..., N, d), and the result is (...).
+
+    Example:
+        >>> MatrixEntropyLoss(1.0, alpha=1)(torch.tensor([0.0, 0.5, 3.0]))
+        tensor(0.7847)
+    """
+
+    sigma: Sigma
+
+    def __init__(self, sigma: Sigma = "median", *, alpha: float = 2.0) -> None:
+        super().__init__()
+        self._register_width("sigma", sigma)
+        self.alpha = as_alpha(alpha)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.matrix_entropy(x, self.sigma, alpha=self.alpha)
