@@ -65,6 +65,7 @@ EPOCH = 1_700_000_000_000_000_000
 FORMS = {
     "list": lambda v: v.tolist(),
     "tuple": lambda v: tuple(v.astype(int).tolist()),
+    "generator": lambda v: (each for each in v),
     "int8": lambda v: v.astype(np.int8),
     "float32": lambda v: v.astype(np.float32),
     "big-endian": lambda v: v.astype(">f8"),

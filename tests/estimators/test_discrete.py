@@ -72,11 +72,15 @@ def test_containers_keep_symbols_apart():
     assert est.discrete_entropy([0.0, -0.0]) == 0
 
 
-@pytest.mark.parametrize("alphabet", [3, 700, 50_000])
+@pytest.mark.parametrize("alphabet", [3, 700, 200_000])
 def test_large_sparse_alphabets(alphabet):
     random = np.random.default_rng(0)
-    x, y = random.choice(random.integers(2**62, size=alphabet), (2, 30_000))
-    assert est.discrete_entropy(x) == pytest.approx(stats.entropy(list(Counter(x).values())))
+    x, y = random.choice(random.integers(2**62, size=alphabet), (2, 40_000))
+    expected = stats.entropy(list(Counter(x).values()))
+    for symbols in (x, x / 7, 3 * x.astype(np.uint64)):
+        assert est.discrete_entropy(symbols) == pytest.approx(expected)
+    with pytest.raises(ValueError, match="NaN at index 40000"):
+        est.discrete_entropy(np.append(x, np.nan))
     assert est.discrete_mutual_information(x, y) == pytest.approx(mutual_info_score(x, y))
 
 

@@ -5,7 +5,7 @@ Inside the package a sample is a C-contiguous float64 array `(d, N)`: one row pe
 
 import math
 import numbers
-from collections.abc import Mapping, Sized
+from collections.abc import Iterator, Mapping, Sized, ValuesView
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,8 @@ def as_array(values: Any, name: str) -> np.ndarray:
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu().to_dense()
         array = (values.double() if values.is_floating_point() else values).numpy(force=True)
-    elif isinstance(values, list | tuple):
-        array = _from_list(values, name)
+    elif isinstance(values, list | tuple | ValuesView | Iterator):
+        array = _from_list(list(values), name)
     elif isinstance(values, np.ma.MaskedArray) and values.mask.any():
         raise ValueError(f"{name} has masked entries; remove them first")
     elif hasattr(getattr(values, "dtype", None), "tz"):  # pandas times with a time zone
@@ -34,7 +34,7 @@ def as_array(values: Any, name: str) -> np.ndarray:
     return array
 
 
-def _from_list(values: list | tuple, name: str) -> np.ndarray:
+def _from_list(values: list, name: str) -> np.ndarray:
     if values and isinstance(values[0], torch.Tensor):
         values = [as_array(item, name) for item in values]
     try:

@@ -9,6 +9,7 @@ from torchitl._jit import jit
 from torchitl.estimators._arrays import as_columns, check_finite
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio scatters regular keys well
+_PROBES = 2048  # values that tell how varied a long column is
 
 
 class Symbols(NamedTuple):
@@ -28,11 +29,20 @@ class Symbols(NamedTuple):
 
 def as_symbols(values: Any, name: str) -> Symbols:
     """Encode the characters of a string, the items of an `(N,)` or the rows of an `(N, d)`."""
-    if isinstance(values, str):
-        values = np.frombuffer(values.encode("utf-32-le", "surrogatepass"), np.uint32)
-    elif isinstance(values, bytes | bytearray):
-        values = np.frombuffer(values, np.uint8)
-    return join(*(encode(column, name) for column in as_columns(values, name)))
+    return _encode_rows(_symbol_columns(values, name), name)
+
+
+def count_symbols(values: Any, name: str) -> np.ndarray:
+    """How often each symbol occurs, in any order and perhaps with zeros."""
+    columns = _symbol_columns(values, name)
+    if len(columns) > 1 or not _sorts_faster(columns[0]):
+        return _encode_rows(columns, name).counts()
+    ordered = np.sort(columns[0])
+    if not np.isfinite(ordered[[0, -1]]).all():
+        check_finite(columns[0], name)
+    ordered = ordered.astype(np.float64 if ordered.dtype.kind == "f" else np.int64, copy=False)
+    lengths = np.empty(len(ordered))
+    return lengths[: _measure_runs(ordered, lengths)]
 
 
 def encode(column: np.ndarray, name: str) -> Symbols:
@@ -66,6 +76,28 @@ def contingency(x: Symbols, y: Symbols) -> tuple[np.ndarray, np.ndarray, np.ndar
         return rows, columns, table[rows, columns]
     cells, counts = np.unique(x.codes * y.size + y.codes, return_counts=True)
     return *np.divmod(cells, y.size), counts
+
+
+def _symbol_columns(values: Any, name: str) -> list[np.ndarray]:
+    if isinstance(values, str):
+        values = np.frombuffer(values.encode("utf-32-le", "surrogatepass"), np.uint32)
+    elif isinstance(values, bytes | bytearray):
+        values = np.frombuffer(values, np.uint8)
+    return as_columns(values, name)
+
+
+def _encode_rows(columns: list[np.ndarray], name: str) -> Symbols:
+    return join(*(encode(column, name) for column in columns))
+
+
+def _sorts_faster(column: np.ndarray) -> bool:
+    """Whether these numbers are too varied for a hash table in the cache, and too far apart."""
+    if column.dtype.kind not in "iuf" or len(column) < 16 * _PROBES:
+        return False
+    probes = np.sort(column[:: len(column) // _PROBES])
+    if column.dtype.kind != "f" and int(probes[-1]) - int(probes[0]) < len(column):
+        return False
+    return bool(np.count_nonzero(probes[1:] == probes[:-1]) < _PROBES / 40)
 
 
 def _fits_table(size: int, codes: np.ndarray) -> bool:
@@ -125,6 +157,17 @@ def _count(codes: np.ndarray, size: int) -> np.ndarray:
 
 
 @jit
+def _measure_runs(ordered: np.ndarray, lengths: np.ndarray) -> int:
+    """Fill in the lengths of the runs of equal values, and return how many there are."""
+    run, lengths[0], length = 0, 1, 1
+    for i in range(1, len(ordered)):
+        same = ordered[i] == ordered[i - 1]
+        run += 1 - same
+        lengths[np.uint64(run)] = length = length * same + 1
+    return run + 1
+
+
+@jit
 def _count_pairs(rows: np.ndarray, columns: np.ndarray, height: int, width: int) -> np.ndarray:
     table = np.zeros((height, width), np.int64)
     for i in range(len(rows)):
@@ -143,7 +186,7 @@ def _number_keys(keys: np.ndarray, codes: np.ndarray) -> int:
         _insert(distinct[:size], np.empty(size, np.int64), distinct, 0, slots, bits)
         taken, size = _insert(keys[done:], codes[done:], distinct, size, slots, bits)
         done += taken
-        bits += 3 if bits < 20 else 1  # sparse while it fits the cache, then frugal
+        bits = min(bits + 3, int(np.log2(len(keys))) + 3)  # room for every key at the most
     return size
 
 

@@ -14,6 +14,7 @@ from torchitl._jit import jit, jit_helper
 
 LEAF = 32  # points, measured together in vector registers
 _STACK = 64  # the greatest depth
+_SHORT_LIST = 56  # neighbours; a heap keeps more of them faster
 _PROBES = 32  # points that a node looks at to find its widest axis
 _ONE = np.uint64(1)  # unsigned indices spare numba the check for negative ones
 
@@ -75,7 +76,7 @@ def _select(keys: np.ndarray, order: np.ndarray, start: int, middle: int, stop: 
     """Quickselect: move the lowest keys of the range, and their `order`, to before `middle`."""
     dice = start
     while start < middle < stop:
-        dice = (dice * 48271 + 11) & 0x7FFFFFFF  # so that no pattern in the data can slow it
+        dice = (dice * 48271 + 11) & 0x7FFFFFFF  # sorted data must not make it quadratic
         a, b, c = keys[start + dice % (stop - start)], keys[middle], keys[middle - 1]
         pivot = max(min(a, b), min(max(a, b), c))
         cut = _partition(keys, order, start, stop, pivot)
@@ -172,6 +173,24 @@ def _measure_leaf(
             out[j] = _extend(out[j], leaves[leaf, axis, j] - value, chebyshev)
 
 
+@jit_helper
+def _admit(best: np.ndarray, distance: float) -> None:
+    """Keep the least of these distances in `best`, with the greatest that is kept at its end."""
+    size = len(best)
+    if size <= _SHORT_LIST:  # an insertion sort without branches
+        for i in range(size):
+            best[i], distance = _lesser(best[i], distance), _greater(best[i], distance)
+    elif distance < best[size - 1]:  # a heap, whose node n is n places from the end
+        node = 1
+        while 2 * node <= size:
+            child = 2 * node
+            child += best[size - min(child + 1, size)] > best[size - child]
+            if best[size - child] <= distance:
+                break
+            best[size - node], node = best[size - child], child
+        best[size - node] = distance
+
+
 @jit
 def nearest(
     tree: Tree, queries: np.ndarray, k: int, chebyshev: bool, groups: Groups | None
@@ -222,11 +241,7 @@ def nearest(
                     if distance >= best[0] or groups.of_points[point] == group:
                         continue
                     neighbors[i], groups.records[group] = point, distance
-                for place in range(k):  # an insertion without branches
-                    best[place], distance = (
-                        _lesser(best[place], distance),
-                        _greater(best[place], distance),
-                    )
+                _admit(best, distance)
             bound = best[k - 1]
         distances[i] = bound
     return distances, neighbors

@@ -14,7 +14,7 @@ from torchitl.estimators._arguments import nats_per_unit, renyi_order, whole
 from torchitl.estimators._arrays import as_masses, check_paired
 from torchitl.estimators._corrections import Correction, check_correction, shannon_entropy
 from torchitl.estimators._means import log_power_mean
-from torchitl.estimators._symbols import Symbols, as_symbols, contingency
+from torchitl.estimators._symbols import Symbols, as_symbols, contingency, count_symbols
 
 
 def discrete_entropy(
@@ -39,7 +39,7 @@ def discrete_entropy(
     """
     unit, alpha = nats_per_unit(base), renyi_order(alpha)
     check_correction(correction, alpha)
-    counts = as_symbols(x, "x").counts()
+    counts = count_symbols(x, "x")
     seen = int(np.count_nonzero(counts))
     alphabet = seen if alphabet_size is None else whole(alphabet_size, "alphabet_size", least=seen)
     return _entropy(counts, alpha, correction, alphabet) / unit
@@ -63,7 +63,8 @@ def entropy_from_counts(
     """
     unit, alpha = nats_per_unit(base), renyi_order(alpha)
     check_correction(correction, alpha)
-    masses = _as_flat_masses(counts, "counts")
+    values = counts.values() if isinstance(counts, Mapping) else counts
+    masses = as_masses(values, "counts").ravel()
     if correction is not None and (broken := masses[masses != np.rint(masses)]).size:
         raise ValueError(f"correction={correction!r} needs whole counts, got {broken[0]}")
     return _entropy(masses, alpha, correction, masses.size) / unit
@@ -165,10 +166,6 @@ def _entropy(counts: np.ndarray, alpha: float, correction: Correction, alphabet:
         return shannon_entropy(counts, correction, alphabet)
     shares = counts / counts.sum()
     return 0.0 - log_power_mean(np.log(shares), alpha - 1, shares)
-
-
-def _as_flat_masses(values: Any, name: str) -> np.ndarray:
-    return as_masses(list(values.values()) if isinstance(values, Mapping) else values, name).ravel()
 
 
 def _is_labelled(values: Any) -> bool:

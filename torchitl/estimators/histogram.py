@@ -63,8 +63,8 @@ def histogram_mutual_information(
 ) -> float:
     """Mutual information of the bins that x and y fall in: `H(X) + H(Y) - H(X, Y)`.
 
-    A bin includes its lower edge, and the last also its upper. Without a correction, independent data
-    gives about `(bins - 1)² / 2N`.
+    A bin includes its lower edge, and the last also its upper. Without a correction, independent
+    data gives about `(bins - 1)² / 2N`.
 
     Args:
         x: Samples, `(N,)` or `(N, d)`.

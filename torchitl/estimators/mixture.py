@@ -38,7 +38,7 @@ def mixture_entropy(
         x: Samples, `(N,)` or `(N, d)`.
         components: How many Gaussians. By default the Bayesian information criterion (BIC) picks
             up to 16.
-        alpha: Rényi's order, above 0 and up to inf.
+        alpha: Rényi's order, from 0 to inf.
         base: Base of the logarithm; 2 gives bits.
         seed: For spreading tied values, starting EM and drawing.
 
