@@ -4,6 +4,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+# Up to this many pair coordinates, no sum waits for an accelerator. That covers usual batches:
+# 16,384 scalars, 2,048 points of 64 dimensions, or 512 of 1,024.
+NO_WAIT_ELEMENTS = 2**28
+
+_HAVE_FLOAT64 = ("cpu", "cuda")
+
 
 def device_kind(tensor: Tensor) -> str:
     return "cpu" if tensor.is_cpu else "gpu"
@@ -11,7 +17,7 @@ def device_kind(tensor: Tensor) -> str:
 
 def widest_float(device: torch.device) -> torch.dtype:
     """float64 on the devices that are sure to have it."""
-    return torch.float64 if device.type in ("cpu", "cuda") else torch.float32
+    return torch.float64 if device.type in _HAVE_FLOAT64 else torch.float32
 
 
 def is_transformed() -> bool:
@@ -27,3 +33,8 @@ def can_read(tensor: Tensor) -> bool:
 def can_synchronise(tensor: Tensor) -> bool:
     """Whether Python may wait for the values."""
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def is_worth_waiting(x: Tensor, partners: int) -> bool:
+    """Whether a sum over these rows is long enough to choose its path by looking at the values."""
+    return x.is_cpu or (x.numel() * partners > NO_WAIT_ELEMENTS and can_synchronise(x))

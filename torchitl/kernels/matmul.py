@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from torchitl.kernels import thresholds
-from torchitl.kernels.devices import can_synchronise, device_kind, widest_float
+from torchitl.kernels.devices import device_kind, is_worth_waiting, widest_float
 from torchitl.kernels.pairs import Pairs
 
 # With z the centred and scaled points, |t|² is off by about 1e-16 |z|². This bounds |z|², by the
 # dtype of the result.
-_MAX_SQUARED_NORM = {torch.float32: 1e8, torch.float64: 1e4}
+MAX_SQUARED_NORM = {torch.float32: 1e8, torch.float64: 1e4}
 # Two points count as tied if |t|² is within the product's error, this share of their |z|².
 _TIE = 1e-14
 
@@ -32,17 +32,16 @@ class MatrixProduct:
             x.shape[-1] < thresholds.MATMUL_MIN_DIMENSIONS
             or x.numel() * y.shape[-2] < thresholds.MATMUL_MIN_ELEMENTS[device_kind(x)]
             or widest_float(x.device) != torch.float64
-            or not can_synchronise(x)
+            or not is_worth_waiting(x, y.shape[-2])
         ):
             return None
-        # A median, as one outlier would ruin a mean.
-        centre = y[..., :: y.shape[-2] // 32 + 1, :].median(-2, keepdim=True).values
+        centre = robust_centre(y)
         scaled = (x.double() - centre) / (2 * pairs.sigma)
         product = cls(
             scaled, scaled if pairs.y is None else (y.double() - centre) / (2 * pairs.sigma)
         )
         largest = torch.maximum(product.x_norms.max(), product.y_norms.max())
-        return product if largest <= _MAX_SQUARED_NORM[x.dtype] else None
+        return product if largest <= MAX_SQUARED_NORM[x.dtype] else None
 
     def squared_distances(self, rows: slice) -> Tensor:
         self.rows = self.x[..., rows, :]
@@ -59,6 +58,13 @@ class MatrixProduct:
         pull = terms @ self.y
         first = terms.sum(-1, keepdim=True) * self.rows - pull
         return [first] if order == 1 else [first, (first - pull) * self.rows + terms @ self.y**2]
+
+
+def robust_centre(points: Tensor) -> Tensor:
+    """The median of a few of the points, (..., 1, d), as one outlier would ruin a mean."""
+    # On CUDA, `median` along an axis raises under deterministic algorithms.
+    ordered = points[..., :: points.shape[-2] // 32 + 1, :].sort(-2).values
+    return ordered.narrow(-2, ordered.shape[-2] // 2, 1)
 
 
 def _squared_norms(points: Tensor) -> Tensor:

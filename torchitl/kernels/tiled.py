@@ -9,8 +9,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from torchitl.kernels import thresholds
-from torchitl.kernels.devices import device_kind, widest_float
+from torchitl.kernels import line, thresholds
+from torchitl.kernels.devices import device_kind, is_worth_waiting, widest_float
 from torchitl.kernels.matmul import MatrixProduct
 from torchitl.kernels.pairs import MAX_EXPONENT, Moments, Need, Pairs
 
@@ -34,8 +34,8 @@ class Differences:
 
     def __init__(self, pairs: Pairs, need: Need) -> None:
         # A float32 exponent of 100 is uncertain by 1e-5, so the log domain is worked in float64.
-        in_logs = need.logs or pairs.offsets is not None
-        dtype = widest_float(pairs.x.device) if in_logs else pairs.x.dtype
+        self.in_logs = need.logs or pairs.offsets is not None
+        dtype = widest_float(pairs.x.device) if self.in_logs else pairs.x.dtype
         # Coordinates come first, so that the long axis is the contiguous one.
         self.x = pairs.x.to(dtype).movedim(-1, 0).contiguous()
         self.y = self.x if pairs.y is None else pairs.y.to(dtype).movedim(-1, 0).contiguous()
@@ -47,7 +47,8 @@ class Differences:
 
     def squared_distances(self, rows: slice) -> Tensor:
         self.t = (self.x[..., rows, None] - self.y[..., None, :]) * self.scale
-        return (self.t * self.t).sum(0)
+        squares = self.t * self.t
+        return _fold(squares) if self.in_logs and not squares.requires_grad else squares.sum(0)
 
     def moments(self, terms: Tensor, order: int) -> list[Tensor]:
         found = []
@@ -57,8 +58,25 @@ class Differences:
         return found
 
 
+def _fold(values: Tensor) -> Tensor:
+    """The sum over axis 0, in an order that the other axes' sizes cannot change. A shift may be as
+    large as 1e24, and must cancel in the transposed pairs to the last bit."""
+    while len(values) > 1:
+        half = len(values) // 2
+        folded = values[:half] + values[half : 2 * half]
+        if len(values) % 2:
+            folded[0] += values[-1]
+        values = folded
+    return values[0]
+
+
 def moments(pairs: Pairs, need: Need) -> Moments:
     """See `Backend`."""
+    x, y = pairs.x, pairs.x if pairs.y is None else pairs.y
+    if x.numel() and line.series_fits(pairs) and is_worth_waiting(x, y.shape[-2]):
+        sums = line.series_sums(pairs, need)
+        if sums is not None:
+            return _as_moments(pairs, need._replace(logs=False), sums)
     return _sum_tiles(pairs, need, MatrixProduct.if_it_pays(pairs) or Differences(pairs, need))
 
 
@@ -96,16 +114,19 @@ def _sum_tiles(pairs: Pairs, need: Need, geometry: Geometry) -> Moments:
     return _as_moments(pairs, need, results)
 
 
+def poison(x: Tensor, y: Tensor | None) -> Tensor:
+    """NaN for each set that is not finite, and 0 for the others, (...). An infinite point is
+    merely far from the rest, which would pass unnoticed."""
+    found = (x.detach() * 0).sum((-2, -1))
+    return found if y is None else found + poison(y, None)
+
+
 def _as_moments(pairs: Pairs, need: Need, results: list[Tensor]) -> Moments:
-    # An infinite point is merely far from the others, which would pass unnoticed.
-    poison = (pairs.x.detach() * 0).sum((-2, -1))[..., None]
-    if pairs.y is not None:
-        poison = poison + (pairs.y.detach() * 0).sum((-2, -1))[..., None]
-    dtype = pairs.x.dtype
+    dtype, spoilt = pairs.x.dtype, poison(pairs.x, pairs.y)[..., None]
     return Moments(
-        results[0].to(dtype) + poison,
-        results[1].to(dtype) + poison[..., None] if need.order > 0 else None,
-        results[2].to(dtype) + poison[..., None] if need.order > 1 else None,
+        results[0].to(dtype) + spoilt,
+        results[1].to(dtype) + spoilt[..., None] if need.order > 0 else None,
+        results[2].to(dtype) + spoilt[..., None] if need.order > 1 else None,
         results[-1] if need.logs else None,
     )
 

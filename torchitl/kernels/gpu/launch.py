@@ -1,0 +1,47 @@
+"""Starting kernels, and sharing out the work among their programs."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# Triton chooses between compiler and interpreter when a kernel is defined, which is on import.
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+def check_device(tensor: Tensor) -> None:
+    if not (tensor.is_cuda or (tensor.is_cpu and INTERPRETED)):
+        raise RuntimeError(
+            "the triton back end takes CUDA tensors, or CPU tensors if TRITON_INTERPRET=1 is set "
+            f"before Python starts, got one on {tensor.device}"
+        )
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    """Run a kernel on the device of its first argument, which need not be the current one."""
+    options.setdefault("enable_fp_fusion", True)  # Triton's own default is due to change
+    with torch.cuda.device_of(arguments[0]):
+        kernel[grid](*arguments, **options)
+
+
+def blocks(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two_from(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def column_span(columns: int, row_programs: int, wanted_programs: int, unit: int) -> int:
+    """Columns per program, a multiple of `unit`. Where rows are few, programs share a row."""
+    return unit * blocks(columns, unit * blocks(wanted_programs, row_programs))
+
+
+@triton.jit
+def own_rows(count: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """This program's set and rows, where grid axis 0 runs over the row blocks of all sets."""
+    per_set = (count + ROWS - 1) // ROWS
+    program = tl.program_id(0)
+    return (program // per_set).to(tl.int64), program % per_set * ROWS + tl.arange(0, ROWS)
