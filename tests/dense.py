@@ -176,7 +176,7 @@ def _log_fields(x, y, sigma, sigma_y, discrete_y, weights):
     """Of the pairs, of x and of y."""
     of_x = log_pair_kernel(x, x, sigma)
     if discrete_y:
-        of_y = (y[..., :, None] == y[..., None, :]).double().log()
+        of_y = (y[..., :, None] != y[..., None, :]).double() * -1e4
     else:
         of_y = log_pair_kernel(y, y, sigma if sigma_y is None else sigma_y)
     weights = shares(weights, x)[..., None, :]

@@ -68,7 +68,7 @@ PATHS = [
             "TILE_ELEMENTS": _on_all_devices(2000),
         },
     ),
-    Path("fused", "numba", (1, 3, 19), f"{_CPU}.fused.sum_tiles", _NO_SERIES),
+    Path("fused", "numba", (1, 3, 19), f"{_CPU}.fused.add_moments", _NO_SERIES),
     Path("fused-threads", "numba", (2,), f"{_CPU}.fused.thread_map", _NO_SERIES, _SMALL_TILES, 3),
     Path(
         "skipping",

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba.extending import overload
 
 # Enough to vectorise a sum. `fastmath=True` would also make `isnan` false.
 _REORDER = {"nsz", "arcp", "contract", "reassoc"}
@@ -40,6 +41,22 @@ def jit_helper(function: Callable[..., Any]) -> Callable[..., Any]:
         no_cpython_wrapper=True,
         no_cfunc_wrapper=True,
     )
+
+
+def jit_optional(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `jit_helper`, but with None as its first argument the function returns None.
+
+    That is settled by type. Written as a branch, the result would be an optional, and the code
+    that depends on it could not be compiled away.
+    """
+    helper = jit_helper(function)
+
+    def select(*kinds):  # type: ignore[no-untyped-def]  # noqa: ANN002, ANN202
+        absent = isinstance(kinds[0], numba.types.NoneType)
+        return (lambda *kinds: None) if absent else (lambda *kinds: helper(*kinds))
+
+    overload(function, jit_options={"forceinline": True})(select)
+    return function
 
 
 @functools.cache

@@ -20,7 +20,8 @@ MIN_NANOSECONDS_PER_THREAD = 150_000
 
 def thread_count(nanoseconds: float) -> int:
     """How many of torch's threads are worth using on a job of about this duration."""
-    return max(1, min(torch.get_num_threads(), int(nanoseconds / MIN_NANOSECONDS_PER_THREAD)))
+    affordable = int(nanoseconds / MIN_NANOSECONDS_PER_THREAD)
+    return min(affordable, torch.get_num_threads()) if affordable > 1 else 1
 
 
 def split(count: int, parts: int) -> list[slice]:

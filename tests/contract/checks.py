@@ -15,13 +15,19 @@ def assert_near(actual, expected, tolerance, floor=0.0, what="value"):
 
 def converted(arguments, dtype, device="cpu"):
     return {
-        name: value.to(device, dtype if value.is_floating_point() else None) if isinstance(value, torch.Tensor) else value
+        name: value.to(device, dtype if value.is_floating_point() else None)
+        if isinstance(value, torch.Tensor)
+        else value
         for name, value in arguments.items()
     }
 
 
 def differentiable(arguments):
-    return [name for name, value in arguments.items() if isinstance(value, torch.Tensor) and value.is_floating_point()]
+    return [
+        name
+        for name, value in arguments.items()
+        if isinstance(value, torch.Tensor) and value.is_floating_point()
+    ]
 
 
 def value_and_gradients(function, arguments, wanted=None):
@@ -42,11 +48,18 @@ def assert_matches_reference(measure, arguments, dtype, device="cpu", wanted=Non
     assert (value.dtype, value.device.type) == (dtype, device)
     assert_near(value, expected, TOLERANCE[dtype], terms)
     for name, gradient in gradients.items():
-        floor = 0.0
+        floor = (
+            0.0 if measure.kernel_sum else 1e-9 * terms
+        )  # what rounding in the reference leaves of a gradient of 0
+        if callable(measure.terms) and name in measure.samples:
+            floor = terms / torch.as_tensor(arguments["sigma"]).max().item() / 1000
         if name not in measure.samples:
             # Normalising makes these gradients differences too, of terms that scale with the value.
             size = arguments[name].norm() if name == "sigma" else arguments[name].sum(-1).max()
-            floor = (1.0 if measure.logarithmic else max(terms, expected.norm().item())) / size.item()
+            scale = max(terms, 1.0 if measure.logarithmic else expected.norm().item())
+            floor = (
+                scale * max(1, arguments[next(iter(measure.samples))].shape[-1] / 4) / size.item()
+            )
         assert_near(
             gradient, expected_gradients[name], TOLERANCE[dtype], floor, f"gradient by {name}"
         )

@@ -1,6 +1,6 @@
 """The measures under contract. A new one needs one line here, and its definition in `dense`."""
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -16,8 +16,8 @@ class Measure:
     samples: dict[str, int]
     weights: dict[str, str] = field(default_factory=dict)
     options: dict = field(default_factory=dict)
-    # It is a difference of terms of about this size, or this measure's, and is held to a share of them.
-    terms: float | str = 0.0
+    # It is a difference of terms, and is held to a share of their size: a number, or a function.
+    terms: float | Callable = 0.0
     logarithmic: bool = True  # otherwise it leaves the range of floats with its normaliser
     per_set: bool = True  # otherwise batch axes are more samples
     kernel_sum: bool = True  # otherwise no back end is involved
@@ -38,9 +38,7 @@ class Measure:
         return getattr(dense, self.name)(**arguments, **self.options)
 
     def size_of_terms(self, arguments):
-        if not isinstance(self.terms, str):
-            return self.terms
-        return getattr(dense, self.terms)(arguments["x"], arguments["sigma"]).norm().item()
+        return self.terms(**arguments).norm().item() if callable(self.terms) else self.terms
 
     def arguments(
         self, dimensions, batch=(), sigma=None, weighted=False, shrink=1, draw=torch.randn
@@ -53,8 +51,20 @@ class Measure:
             found[name] = torch.rand(found[owner].shape[:-1]) + 0.01
             found[name][..., 1::5] = 0
         found |= {name: make(found["x"].shape[:-1]) for name, make in self.extra.items()}
-        found = {name: values.float().double() if values.is_floating_point() else values for name, values in found.items()}
+        found = {
+            name: values.float().double() if values.is_floating_point() else values
+            for name, values in found.items()
+        }
         return found | {"sigma": 0.375 * dimensions**0.5 if sigma is None else sigma}
+
+
+def _potential(x, sigma, **_):
+    return dense.information_potential(x, sigma)
+
+
+def _far_terms(x, u, sigma, **_):
+    """The pull of a distant condition enters twice, with opposite signs."""
+    return 1 + dense.log_field(u, sigma, x).abs().amax(-1)
 
 
 # No tile, block or vector divides these counts.
@@ -82,14 +92,14 @@ MEASURES = [
     Measure("renyi_entropy", X, W, {"alpha": 0.5, "leave_one_out": True}, terms=1),
     Measure("renyi_divergence", XY, W_XY, {"alpha": 1}, terms=1),
     Measure("renyi_divergence", XY, W_XY, {"alpha": 3}, terms=1),
-    Measure("euclidean_divergence", XY, W_XY, terms="information_potential", logarithmic=False),
-    Measure("conditional_cs_divergence", PAIRED | {"u": 45, "v": 45}, terms=1),
+    Measure("euclidean_divergence", XY, W_XY, terms=_potential, logarithmic=False),
+    Measure("conditional_cs_divergence", PAIRED | {"u": 45, "v": 45}, terms=_far_terms),
     Measure("group_cs_divergence", X, terms=1, extra=GROUPS),
     Measure("cs_mutual_information", PAIRED, W, terms=1),
     Measure("cs_mutual_information", X, W, DISCRETE, terms=1, extra=LABELS),
-    Measure("euclidean_mutual_information", X, W, DISCRETE, "information_potential", False, extra=LABELS),
+    Measure("euclidean_mutual_information", X, W, DISCRETE, _potential, False, extra=LABELS),
     Measure("renyi_mutual_information", PAIRED, W, {"alpha": 0.99}, terms=1),
-    Measure("correntropy", PAIRED, W, {"centered": True}, "information_potential", False),
+    Measure("correntropy", PAIRED, W, {"centered": True}, dense.correntropy, False),
     Measure("correntropy_loss", ERRORS, per_set=False, kernel_sum=False),
     Measure("matrix_entropy", X, options={"alpha": 2}, terms=1),
     Measure("matrix_entropy", X, options={"alpha": 1.01}, terms=1, kernel_sum=False),

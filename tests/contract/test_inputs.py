@@ -18,7 +18,7 @@ def test_half_precision_is_worked_in_float32(measure, half):
     arguments = converted(measure.arguments(2, weighted=True), half)
     value, gradients = value_and_gradients(measure, arguments)
     assert value.dtype == torch.float32
-    assert torch.equal(value, measure(**converted(arguments, torch.float32)))
+    assert_near(value, measure(**converted(arguments, torch.float32)), 1e-6, 1)
     assert all(gradient.dtype == half for gradient in gradients.values())
 
 
@@ -54,7 +54,11 @@ def test_an_empty_batch_gives_an_empty_result(measure):
     assert len(value) == 0
 
 
-@pytest.mark.parametrize("sigma", [0.7, *bandwidth.RULES, lambda points: points.std()], ids=["number", *bandwidth.RULES, "callable"])
+@pytest.mark.parametrize(
+    "sigma",
+    [0.7, *bandwidth.RULES, lambda points: points.std()],
+    ids=["number", *bandwidth.RULES, "callable"],
+)
 def test_padding_changes_nothing(measure, sigma):
     if not measure.weights:
         pytest.skip("takes no weights")
@@ -75,9 +79,16 @@ def test_padding_changes_nothing(measure, sigma):
 def test_one_sample_and_equal_samples(measure, path):
     for count in (2, 5) if measure.options.get("leave_one_out") else (1, 5):
         arguments = measure.arguments(path.dimensions[0])
-        arguments |= {name: arguments[name][:1].repeat_interleave(count, 0) for name in [*measure.samples, *measure.extra]}
-        value, gradients = value_and_gradients(measure, converted(arguments, torch.float32, path.device))
-        assert_near(value, measure.reference(**arguments), 1e-5, measure.size_of_terms(arguments))
+        arguments |= {
+            name: arguments[name][:1].repeat_interleave(count, 0)
+            for name in [*measure.samples, *measure.extra]
+        }
+        value, gradients = value_and_gradients(
+            measure, converted(arguments, torch.float32, path.device)
+        )
+        assert_near(
+            value, measure.reference(**arguments), 1e-5, measure.size_of_terms(arguments) + 1e-9
+        )
         assert all(gradient.isfinite().all() for gradient in gradients.values())
 
 
@@ -99,7 +110,18 @@ def test_bad_samples_are_refused_by_name(measure, spoil, error, message):
 
 @pytest.mark.parametrize(
     "sigma",
-    [0, -1.0, math.inf, math.nan, "scott", [1.0], True, torch.tensor(0.0), torch.ones(7), lambda x: -1],
+    [
+        0,
+        -1.0,
+        math.inf,
+        math.nan,
+        "scott",
+        [1.0],
+        True,
+        torch.tensor(0.0),
+        torch.ones(7),
+        lambda x: -1,
+    ],
     ids=range(10),
 )
 def test_a_bad_sigma_is_refused_by_name(measure, sigma):

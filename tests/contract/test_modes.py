@@ -28,7 +28,7 @@ def _as_function(measure, arguments):
     names = differentiable(arguments)
 
     def function(*tensors):
-        return measure(**arguments | dict(zip(names, tensors, strict=True))).sin().sum()
+        return measure(**arguments | dict(zip(names, tensors, strict=True))).add(1).sin().sum()
 
     return function, tuple(arguments[name] for name in names)
 
@@ -39,13 +39,17 @@ def _flat(tensors):
 
 def _hessian_times_ones(measure, arguments):
     function, tensors = _as_function(measure, arguments)
-    directions = tuple(torch.arange(each.numel()).reshape(each.shape).to(each).cos() for each in tensors)
+    directions = tuple(
+        torch.arange(each.numel()).reshape(each.shape).to(each).cos() for each in tensors
+    )
     return _flat(torch.autograd.functional.vhp(function, tensors, directions)[1])
 
 
 def test_second_derivatives(measure, path, small):
     expected = _hessian_times_ones(measure.reference, small)
-    assert_near(_hessian_times_ones(measure, converted(small, torch.float64, path.device)), expected, 1e-9)
+    assert_near(
+        _hessian_times_ones(measure, converted(small, torch.float64, path.device)), expected, 1e-9
+    )
 
 
 def test_func_grad_jvp_and_hessian(measure, small):
@@ -70,7 +74,10 @@ def test_func_grad_jvp_and_hessian(measure, small):
 def test_vmap_equals_a_loop(measure, sigma):
     arguments = measure.arguments(2, (3,), weighted=True, shrink=4)
     del arguments["sigma"]
-    looped = [measure(**{name: value[i] for name, value in arguments.items()}, sigma=sigma) for i in range(3)]
+    looped = [
+        measure(**{name: value[i] for name, value in arguments.items()}, sigma=sigma)
+        for i in range(3)
+    ]
     mapped = func.vmap(lambda named: measure(**named, sigma=sigma))(arguments)
     assert_near(mapped, torch.stack(looped), 1e-10)
 
@@ -78,7 +85,9 @@ def test_vmap_equals_a_loop(measure, sigma):
 @pytest.mark.parametrize("form", ["number", "learnable", "median"])
 def test_compiles_to_one_graph(measure, form):
     torch.compiler.reset()
-    sigma = {"number": 0.75, "learnable": torch.tensor([0.75, 0.5]).double(), "median": "median"}[form]
+    sigma = {"number": 0.75, "learnable": torch.tensor([0.75, 0.5]).double(), "median": "median"}[
+        form
+    ]
     arguments = measure.arguments(2, (2,), sigma, weighted=form != "number", shrink=4)
     compiled = torch.compile(measure.__call__, fullgraph=True, backend="aot_eager")
     expected, gradients = value_and_gradients(measure, arguments)
@@ -99,7 +108,9 @@ def test_without_autograd(measure, small, mode):
 
 def test_autocast_changes_nothing(measure, path):
     with torch.autocast(path.device, torch.bfloat16):
-        assert_matches_reference(measure, measure.arguments(path.dimensions[-1]), torch.float32, path.device)
+        assert_matches_reference(
+            measure, measure.arguments(path.dimensions[-1]), torch.float32, path.device
+        )
 
 
 def test_strided_input(measure, path):

@@ -19,6 +19,7 @@ from torchitl._inputs import (
 from torchitl.functional._means import sum_of_others
 from torchitl.functional._sigma import Sigma, resolve_sigma
 from torchitl.kernels import Width, log_kernel_field, log_mean_kernel
+from torchitl.kernels.devices import widest_float
 
 _LOG_2_ROOT_PI = math.log(2 * math.sqrt(math.pi))
 
@@ -36,6 +37,7 @@ class Parzen(NamedTuple):
         sigma, dimensions = self.sigma, self.points.shape[-1]
         if not isinstance(sigma, Tensor):
             return -dimensions * (math.log(sigma) + _LOG_2_ROOT_PI)
+        sigma = sigma.to(widest_float(sigma.device))  # hundreds of logarithms, and then exp
         return (sigma.log().sum((-2, -1)) + sigma.shape[-1] * _LOG_2_ROOT_PI) * -(
             dimensions // sigma.shape[-1]
         )
@@ -155,6 +157,11 @@ def expanded(estimate: Parzen, batch: tuple[int, ...]) -> Parzen:
         with_batch(sigma, batch, 2) if isinstance(sigma, Tensor) else sigma,
         dtype,
     )
+
+
+def normalised(log_sum: Tensor, log_normaliser: Tensor | float) -> Tensor:
+    """Leave the log domain. In float32 the exponent's rounding would show in the result."""
+    return (log_sum.to(widest_float(log_sum.device)) + log_normaliser).exp()
 
 
 def per_sample(value: Tensor | float) -> Tensor | float:

@@ -57,10 +57,12 @@ class _Spectrum(NamedTuple):
             values, basis = torch.linalg.eigh(solved)
         else:
             values = basis = torch.linalg.eigvalsh(solved)
-        values = values.to(matrix.dtype)
         entries = torch.finfo(precision.entries).eps
         floor = size * (2 * entries / math.sqrt(count) + 8 * torch.finfo(matrix.dtype).eps)
-        indefinite = values[..., :1] < -size * math.sqrt(entries)
+        indefinite = values[..., :1] < -size * math.sqrt(
+            max(entries, torch.finfo(values.dtype).eps)
+        )
+        values = values.to(matrix.dtype)
         if readable and indefinite.any():
             raise ValueError(
                 f"a Gram matrix must be positive semi-definite, got the eigenvalue {values.min():g}"

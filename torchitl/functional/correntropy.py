@@ -8,7 +8,7 @@ from torch import Tensor
 from torchitl._inputs import paired, result_dtype
 from torchitl.functional._joint import check_same_count
 from torchitl.functional._means import log_power_mean
-from torchitl.functional._parzen import parzen, parzens
+from torchitl.functional._parzen import normalised, parzen, parzens
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import Width
 
@@ -45,8 +45,8 @@ def correntropy(
     check_same_count({"x": p, "y": q})
     normaliser = p.log_normaliser()
     exponents = _exponents(p.points - q.points, 2 * p.sigma).sum(-1)
-    value = (log_power_mean(exponents, p.weights, 1) + normaliser).exp()
-    return p.result(value - (p.log_cross_potential(q) + normaliser).exp() if centered else value)
+    value = normalised(log_power_mean(exponents, p.weights, 1), normaliser)
+    return p.result(value - normalised(p.log_cross_potential(q), normaliser) if centered else value)
 
 
 def correntropy_loss(input: Tensor, target: Tensor, sigma: Sigma) -> Tensor:

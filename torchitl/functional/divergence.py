@@ -7,7 +7,7 @@ from torch import Tensor
 from torchitl._inputs import as_weights, batch_shape, check_tensor, with_batch
 from torchitl.functional._joint import aligned, check_same_count, joint, second_sigma
 from torchitl.functional._means import as_alpha, log_power_mean, sum_of_others
-from torchitl.functional._parzen import Parzen, expanded, parzen, parzens
+from torchitl.functional._parzen import Parzen, expanded, normalised, parzen, parzens
 from torchitl.functional._sigma import Sigma
 
 
@@ -65,7 +65,7 @@ def euclidean_divergence(
     p, q = parzens({"x": x, "y": y}, sigma, [("weights_x", weights_x), ("weights_y", weights_y)])
     normaliser = p.log_normaliser()
     within_x, within_y, cross = (
-        (term + normaliser).exp()
+        normalised(term, normaliser)
         for term in (p.log_potential(), q.log_potential(), p.log_cross_potential(q))
     )
     return p.result((within_x + within_y).sub(cross, alpha=2))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchitl.functional._joint import Classes, joint, two_variables, with_classes
 from torchitl.functional._means import as_alpha, log_power_mean
-from torchitl.functional._parzen import Parzen, parzen
+from torchitl.functional._parzen import Parzen, normalised, parzen
 from torchitl.functional._sigma import Sigma
 
 
@@ -73,7 +73,7 @@ def euclidean_mutual_information(
     """
     pair = _Pair.of(x, y, sigma, sigma_y, discrete_y, weights)
     normaliser = pair.x.log_normaliser() + pair.y.log_normaliser()
-    together, apart, cross = ((term + normaliser).exp() for term in pair.log_potentials())
+    together, apart, cross = (normalised(term, normaliser) for term in pair.log_potentials())
     return pair.x.result((together + apart).sub(cross, alpha=2))
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchitl.functional._parzen import Parzen, parzen, parzen_at, parzens, per_sample
+from torchitl.functional._parzen import normalised, parzen, parzen_at, parzens, per_sample
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import kernel_pull
 
@@ -35,7 +35,7 @@ def information_potential(
         tensor(0.1727)
     """
     p = parzen(x, sigma, weights)
-    return p.result((p.log_potential(leave_one_out) + p.log_normaliser()).exp())
+    return p.result(normalised(p.log_potential(leave_one_out), p.log_normaliser()))
 
 
 def cross_information_potential(
@@ -66,7 +66,7 @@ def cross_information_potential(
         tensor(0.1833)
     """
     p, q = parzens({"x": x, "y": y}, sigma, [("weights_x", weights_x), ("weights_y", weights_y)])
-    return p.result((p.log_cross_potential(q) + p.log_normaliser()).exp())
+    return p.result(normalised(p.log_cross_potential(q), p.log_normaliser()))
 
 
 def potential_field(
@@ -90,7 +90,7 @@ def potential_field(
         tensor([0.1923, 0.2021, 0.1237])
     """
     p, queries = parzen_at(x, sigma, weights, at)
-    return p.result(_log_field(p, queries).exp())
+    return p.result(normalised(p.log_field(queries), per_sample(p.log_normaliser())))
 
 
 def parzen_log_density(
@@ -114,7 +114,8 @@ def parzen_log_density(
         tensor([-1.5324])
     """
     p, queries = parzen_at(x, sigma, weights, at)
-    return p.result(_log_field(p._replace(sigma=p.sigma / math.sqrt(2)), queries))
+    p = p._replace(sigma=p.sigma / math.sqrt(2))  # a pair kernel has twice its window's variance
+    return p.result(p.log_field(queries) + per_sample(p.log_normaliser()))
 
 
 def information_forces(
@@ -171,9 +172,5 @@ def pairwise_forces(x: Tensor, sigma: Sigma) -> Tensor:
     t = (p.points[..., None, :, :] - p.points[..., :, None, :]) / (2 * width)
     exponent = per_sample(per_sample(p.log_normaliser())) - (t * t).sum(-1)
     # The normaliser may overflow, and a sample must still not pull on itself.
-    kernel = exponent.clamp(max=math.log(torch.finfo(t.dtype).max) - 1).exp()
+    kernel = exponent.clamp(max=math.log(torch.finfo(t.dtype).max) - 1).exp().to(t.dtype)
     return p.result(kernel[..., None] * t / width)
-
-
-def _log_field(p: Parzen, at: Tensor | None) -> Tensor:
-    return p.log_field(at) + per_sample(p.log_normaliser())

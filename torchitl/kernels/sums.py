@@ -8,7 +8,10 @@ A logarithm that may be huge is returned in float64, as its rounding would show 
 whatever is made of it.
 """
 
+import functools
+import importlib
 import math
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -58,6 +61,17 @@ class _Sum(NamedTuple):
     def symmetric(self) -> bool:
         return self.y is None and not self.per_row
 
+    @property
+    def plain(self) -> bool:
+        x, y, sigma, row_weights, _, per_row, leave_one_out = self
+        return (
+            y is None
+            and row_weights is None
+            and type(sigma) is float
+            and not (per_row or leave_one_out)
+            and x.numel() > 0
+        )
+
     def request(self, order: int) -> tuple[Pairs, Need]:
         x, y, sigma, row_weights, column_weights, per_row, leave_one_out = self
         weights = row_weights if self.symmetric else column_weights
@@ -89,15 +103,45 @@ def _log_sum(*arguments: Any) -> Tensor:
     if is_transformed():
         return _differentiable_log_sum(*arguments)
     backend = backends.backend_for(arguments[0])
+    job = _Sum(*arguments)
+    if backend == "numba" and job.plain and not torch.compiler.is_compiling():
+        if job.x.requires_grad and torch.is_grad_enabled():
+            return _PlainLogSum.apply(job.x, job.sigma)  # type: ignore[no-any-return]
+        return _cpu().plain_log_sum(job.x, job.sigma, False)[0]  # type: ignore[no-any-return]
     if needs_gradient(arguments):
         return _LogSum.apply(*arguments, backend)  # type: ignore[no-any-return]
-    job = _Sum(*arguments)
     return job.reduce(backends.moments(backend, *job.request(0)))[0]
 
 
 def _differentiable_log_sum(*arguments: Any) -> Tensor:
     job = _Sum(*arguments)
     return job.reduce(tiled.differentiable_moments(*job.request(0)))[0]
+
+
+@functools.cache
+def _cpu() -> ModuleType:
+    return importlib.import_module("torchitl.kernels.cpu.backend")
+
+
+class _PlainLogSum(torch.autograd.Function):
+    """The commonest sum. On a few hundred points, each torch operation costs as much as it does."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sigma: float) -> Tensor:
+        value, gradient = _cpu().plain_log_sum(x, sigma, True)
+        ctx.save_for_backward(x, gradient)
+        ctx.sigma = sigma
+        return value  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, gradient = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            arguments = (x, ctx.sigma)
+            return rebuilt_gradients(
+                ctx, lambda x, sigma: log_mean_kernel(x, None, sigma), arguments, grad
+            )
+        return gradient * (grad[..., None, None] if grad.ndim else grad), None
 
 
 class _LogSum(torch.autograd.Function):

@@ -23,6 +23,11 @@ class Job(NamedTuple):
         return self.x if self.y is None else self.y
 
     @property
+    def present(self) -> Array:
+        """Which columns are no padding, (B, M)."""
+        return np.ones(self.columns.shape[:2], bool) if self.weights is None else self.weights != 0
+
+    @property
     def mass(self) -> int:
         """The sum of a set's weights, where logarithms are wanted."""
         return self.columns.shape[1] if self.weights is None else 1
@@ -40,12 +45,12 @@ class Sums(NamedTuple):
     second: Array  # (B, N, d)
 
     @classmethod
-    def empty(cls, x: Array, order: int) -> "Sums":
+    def zeros(cls, x: Array, order: int) -> "Sums":
         sets, count, dimensions = x.shape
         return cls(
-            np.empty((sets, count), x.dtype),
-            np.empty((sets, count, dimensions * (order > 0)), x.dtype),
-            np.empty((sets, count, dimensions * (order > 1)), x.dtype),
+            np.zeros((sets, count), x.dtype),
+            np.zeros((sets, count, dimensions * (order > 0)), x.dtype),
+            np.zeros((sets, count, dimensions * (order > 1)), x.dtype),
         )
 
     def sets(self, which: Any) -> "Sums":

@@ -1,7 +1,8 @@
 """The fused path: every pair's difference is taken in registers, in any dimension."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -9,54 +10,50 @@ from torchitl._threads import split, thread_count, thread_map
 from torchitl.kernels import thresholds
 from torchitl.kernels.cpu import tiles
 from torchitl.kernels.cpu.arrays import Array, Job, Sums
-from torchitl.kernels.cpu.lanes import ROWS, lane_count
-from torchitl.kernels.cpu.packing import (
-    aligned_zeros,
-    pack_points,
-    pack_values,
-    split_scale,
-    unpack,
-)
-from torchitl.kernels.cpu.strips import nearest_in_tiles, sum_tiles
+from torchitl.kernels.cpu.sweeps import add_moments, raise_shifts
 
-_FLOAT64 = np.dtype(np.float64)
-_GROUP_COORDINATES = 2**15  # small sets are packed in groups that stay in the cache
 _NANOSECONDS_PER_CALL = 2e8  # Python sees Ctrl-C only between compiled calls
+_LIKE = {4: np.empty(0, np.float32), 8: np.empty(0, np.float64)}
+
+Result = TypeVar("Result")
 
 
 def fused_sums(job: Job, sums: Sums, shift: Array | None = None) -> None:
-    """Fill `sums`. Given a `shift` to fill too, work relative to each row's largest term."""
+    """Add to `sums`, which are 0. Given a `shift` to fill, divide by each row's largest term."""
     sets, count, dimensions = job.x.shape
-    columns = job.columns.shape[1]
-    threads = thread_count(sets * _nanoseconds(count * columns, dimensions) / (1 + (job.y is None)))
-    if sets == 1:
-        return _sum_group(job, sums, shift, threads)
-
-    def sum_sets(which: slice, threads: int = 1) -> None:
-        _sum_group(
-            job.sets(which), sums.sets(which), None if shift is None else shift[which], threads
-        )
-
-    step = max(
-        1, min(_GROUP_COORDINATES // (max(count, columns) * dimensions), -(-sets // threads))
-    )
-    if count * columns >= thresholds.SKIP_TILES_MIN_PAIRS or sets < threads:
+    columns, size = job.columns.shape[1], _tile_size(dimensions)
+    duration = _nanoseconds(count * columns / (2 if job.y is None else 1), dimensions)
+    threads = thread_count(sets * duration)
+    large = count * columns >= thresholds.SKIP_TILES_MIN_PAIRS
+    if large or duration > _NANOSECONDS_PER_CALL or sets < threads:
         for index in range(sets):
-            sum_sets(slice(index, index + 1), threads)
+            one = slice(index, index + 1)
+            own = job.sets(one), sums.sets(one), None if shift is None else shift[one]
+            if large and tiles.mostly_out_of_reach(own[0]):
+                _sum_in_spatial_order(*own, threads)
+            else:
+                _sum_large_set(*own, threads, ordered=False)
     else:
-        groups = [slice(start, start + step) for start in range(0, sets, step)]
-        per_call = threads * max(
-            1, int(_NANOSECONDS_PER_CALL / _nanoseconds(step * count * columns, dimensions))
-        )
-        for start in range(0, len(groups), per_call):
-            some = groups[start : start + per_call]
-            thread_map(
-                lambda share: list(map(sum_sets, share)), [some[t::threads] for t in range(threads)]
-            )
+        listed = tiles.all_tiles(0, -(-count // size), -(-columns // size), job.y is None)
+        if threads == 1 and sets * duration < _NANOSECONDS_PER_CALL:
+            _sum_small_sets(job, sums, shift, listed)
+        else:
+
+            def sum_some(some: slice) -> None:
+                _sum_small_sets(
+                    job.sets(some), sums.sets(some), None if shift is None else shift[some], listed
+                )
+
+            rounds = 1 + int(sets * duration / (threads * _NANOSECONDS_PER_CALL))
+            shares = split(sets, rounds * threads)
+            for start in range(0, len(shares), threads):
+                thread_map(sum_some, shares[start : start + threads])
+    if job.y is None and not job.leave_one_out:  # exactly, and after the much smaller terms
+        np.add(sums.zeroth, 1.0 if job.weights is None else job.weights, sums.zeroth)
 
 
-def _nanoseconds(pairs: int, dimensions: int) -> float:
-    return pairs * (0.08 + 0.025 * dimensions)
+def _nanoseconds(pairs: float, dimensions: int) -> float:
+    return pairs * (0.15 + 0.035 * dimensions)
 
 
 def _tile_size(dimensions: int) -> int:
@@ -64,12 +61,67 @@ def _tile_size(dimensions: int) -> int:
     return 256 if dimensions <= 256 else 128 if dimensions <= 768 else 64
 
 
-def _sum_group(job: Job, sums: Sums, shift: Array | None, threads: int) -> None:
-    sets, count, dimensions = job.x.shape
-    large = count * job.columns.shape[1] >= thresholds.SKIP_TILES_MIN_PAIRS
-    if not (large and sets == 1 and tiles.mostly_out_of_reach(job)):
-        return _Sweep(job, shift, threads, ordered=False).fill(sums)
+def _add_moments(job: Job, shift: Array | None, listed: Array, sums: Sums) -> None:
+    x, y, sigma, weights, _, offsets, skip = job
+    # A float32 exponent of 100 is uncertain by 1e-5, so the log domain needs float64.
+    like = _LIKE[x.itemsize if shift is None and offsets is None else 8]
+    add_moments(
+        x, y, sigma, weights, shift, offsets, skip, y is None or None, sigma.shape[1] > 1 or None,
+        sums.second.shape[2] > 0 or None, like, _tile_size(x.shape[2]), listed,
+        sums.zeroth[:, :, None], sums.first, sums.second,
+    )  # fmt: skip
+
+
+def _raise_shifts(job: Job, listed: Array, shift: Array) -> None:
+    stretched, size = job.sigma.shape[1] > 1 or None, _tile_size(job.x.shape[2])
+    barrier = np.where(job.present, 0, np.inf)
+    raise_shifts(job.x, job.y, job.sigma, barrier, job.skip, stretched, size, listed, shift)
+
+
+def _sum_small_sets(job: Job, sums: Sums, shift: Array | None, listed: Array) -> None:
+    if shift is not None:
+        shift.fill(-np.inf)
+        _raise_shifts(job, listed, shift)
+        shift[np.isinf(shift)] = 0
+    _add_moments(job, shift, listed, sums)
+
+
+def _sum_large_set(job: Job, sums: Sums, shift: Array | None, threads: int, ordered: bool) -> None:
+    """Each thread takes a share of the tiles, and has its own results."""
+    size, upper = _tile_size(job.x.shape[2]), job.y is None
+    if shift is not None:
+        found = [np.full_like(shift, -np.inf) for _ in range(threads)]
+        lists = tiles.tiles_with_nearest(job, size) if ordered else tiles.every_tile(job, size)
+        _visit(job, lists, functools.partial(_raise_shifts, job), found)
+        shift[:] = np.nan_to_num(np.max(found, axis=0), neginf=0)
+    others = [Sums(*map(np.zeros_like, sums)) for _ in range(threads - 1)]
+    lists = (
+        tiles.tiles_in_reach(job, size, shift, upper) if ordered else tiles.every_tile(job, size)
+    )
+    _visit(job, lists, functools.partial(_add_moments, job, shift), [sums, *others])
+    for other in others:
+        for total, part in zip(sums, other, strict=True):
+            total += part
+
+
+def _visit(
+    job: Job,
+    lists: Iterable[Array],
+    visit: Callable[[Array, Result], None],
+    results: Sequence[Result],
+) -> None:
+    _, count, dimensions = job.x.shape
     size = _tile_size(dimensions)
+    # Each call packs all points, which must stay a small part of it.
+    packing = (count + job.columns.shape[1]) // size
+    per_thread = int(_NANOSECONDS_PER_CALL / _nanoseconds(size * size, dimensions)) + 4 * packing
+    for listed in tiles.regrouped(lists, len(results) * per_thread):
+        shares = [listed[share] for share in split(len(listed), len(results))]
+        thread_map(lambda work: visit(*work), zip(shares, results, strict=True))
+
+
+def _sum_in_spatial_order(job: Job, sums: Sums, shift: Array | None, threads: int) -> None:
+    size = _tile_size(job.x.shape[2])
     rows = tiles.spatial_order(job.x[0], job.sigma[0], size)
     columns = rows if job.y is None else tiles.spatial_order(job.y[0], job.sigma[0], size)
     ordered = job._replace(
@@ -79,106 +131,6 @@ def _sum_group(job: Job, sums: Sums, shift: Array | None, threads: int) -> None:
         offsets=None if job.offsets is None else job.offsets[:, columns],
         skip=None if job.skip is None else np.append(np.argsort(columns), -1)[job.skip[:, rows]],
     )
-    _Sweep(ordered, shift, threads, ordered=True).fill(sums)
+    _sum_large_set(ordered, sums, shift, threads, ordered=True)
     for result in sums if shift is None else (*sums, shift):
         result[:, rows] = result.copy()
-
-
-class _Sweep:
-    """One pass over the tiles of a group of packed sets."""
-
-    def __init__(self, job: Job, shift: Array | None, threads: int, ordered: bool) -> None:
-        self.job, self.shift, self.threads, self.ordered = job, shift, threads, ordered
-        # A float32 exponent of 100 is uncertain by 1e-5, so the log domain needs float64.
-        self.in_logs = shift is not None or job.offsets is not None
-        self.dtype = dtype = _FLOAT64 if self.in_logs else job.x.dtype
-        scales, self.rates = np.empty(job.sigma.shape), np.empty(job.sigma.shape)
-        split_scale(job.sigma, scales, self.rates)
-        self.x = pack_points(job.x, scales, self.rates, dtype)
-        self.y = self.x if job.y is None else pack_points(job.y, scales, self.rates, dtype)
-        self.counts = job.x.shape[1], job.columns.shape[1]
-        self.skip = None if job.skip is None else pack_values(job.skip, dtype)
-        self.size = _tile_size(job.x.shape[2])
-        # One rate for all coordinates is applied once per pair, different ones once per coordinate.
-        self.stretch = None if job.sigma.shape[1] == 1 else self.rates.astype(dtype)
-        self.rate = self.rates if self.stretch is None else np.ones((len(job.x), 1))
-
-    def fill(self, sums: Sums) -> None:
-        job, dtype = self.job, self.dtype
-        sets, blocks, _, lanes = self.x.shape
-        slots = 1 + sums.first.shape[2] + sums.second.shape[2]
-        weights = None if job.weights is None else pack_values(job.weights, dtype)
-        shifts = self._shifts() if self.in_logs else None
-        second = True if sums.second.shape[2] else None
-        symmetric = job.y is None
-
-        def visit(listed: Array, totals: Array) -> None:
-            mirror = (
-                aligned_zeros((1, self.size // lanes, slots, lanes), dtype) if symmetric else None
-            )
-            sum_tiles(
-                self.x, self.y, self.counts, self.rate, self.stretch, weights, shifts, self.skip,
-                second, listed, self._strip(), mirror, totals,
-            )  # fmt: skip
-
-        totals = [np.zeros((sets, blocks, slots, lanes)) for _ in range(self.threads)]
-        if self.ordered:
-            self._run(visit, tiles.tiles_in_reach(job, self.size, self.shift, symmetric), totals)
-        else:
-            self._run(visit, self._all_tiles(symmetric), totals)
-        # The diagonal is added exactly, after the much smaller terms.
-        if symmetric and not job.leave_one_out:
-            sums.zeroth[:] = 1 if job.weights is None else job.weights
-        else:
-            sums.zeroth.fill(0)
-        unpack(functools.reduce(np.add, totals), self.rates, *sums)
-
-    def _shifts(self) -> tuple[Array, Array]:
-        """The packed shifts of the rows and offsets of the columns."""
-        job, (sets, blocks, _, lanes) = self.job, self.x.shape
-        offsets = np.zeros(job.columns.shape[:2]) if job.offsets is None else job.offsets
-        if self.shift is None:
-            return np.zeros((sets, blocks, 1, lanes)), pack_values(offsets, _FLOAT64)
-        present = np.ones(offsets.shape, bool) if job.weights is None else job.weights != 0
-        barrier = pack_values(np.where(present, 0, np.inf), _FLOAT64)
-
-        def visit(listed: Array, nearest: Array) -> None:
-            nearest_in_tiles(
-                self.x, self.y, self.counts, self.stretch, barrier, self.skip, listed,
-                self._strip(), nearest,
-            )  # fmt: skip
-
-        nearest = [np.full((sets, blocks, 1, lanes), np.inf) for _ in range(self.threads)]
-        if self.ordered:
-            self._run(visit, tiles.tiles_with_nearest(job, self.size, present), nearest)
-        else:
-            self._run(visit, self._all_tiles(upper=False), nearest)
-        # The same product as in the kernel, so that the largest term's exponent is exactly 0.
-        exponents = functools.reduce(np.minimum, nearest) * -self.rate[:, :, None, None]
-        exponents[~np.isfinite(exponents)] = 0
-        self.shift[:] = exponents.reshape(sets, -1)[:, : self.counts[0]]
-        return exponents, pack_values(offsets, _FLOAT64)
-
-    def _strip(self) -> Array:
-        lanes = lane_count(self.dtype)
-        return aligned_zeros((2, self.size // lanes, ROWS, lanes), self.dtype)
-
-    def _all_tiles(self, upper: bool) -> Iterable[Array]:
-        rows, columns = -(-self.counts[0] // self.size), -(-self.counts[1] // self.size)
-        return (tiles.all_tiles(*run, columns, upper) for run in tiles.row_runs(rows, columns))
-
-    def _run(
-        self, visit: Callable[[Array, Array], None], lists: Iterable[Array], results: list[Array]
-    ) -> None:
-        """Visit the listed tiles, each thread with its own array of results."""
-        per_call = self.threads * (
-            1 + int(_NANOSECONDS_PER_CALL / _nanoseconds(self.size**2, self.x.shape[2]))
-        )
-        for listed in lists:
-            for start in range(0, len(listed), per_call):
-                some = listed[start : start + per_call]
-                if self.threads == 1:
-                    visit(some, results[0])
-                else:
-                    shares = (some[share] for share in split(len(some), self.threads))
-                    thread_map(lambda work: visit(*work), zip(shares, results, strict=True))

@@ -17,12 +17,14 @@ from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
+from numba.np.arrayobj import populate_array
 
 _FEATURES = binding.get_host_cpu_features()
 _REGISTER_BYTES = 64 if _FEATURES.get("avx512f") else 32 if _FEATURES.get("avx") else 16
 ROW_BYTES = 2 * _REGISTER_BYTES
 ROWS = 8 if _REGISTER_BYTES == 64 else 4  # a block takes half of the registers
 
+_CACHE_LINE = 64
 _INT32 = ir.IntType(32)
 
 
@@ -80,7 +82,10 @@ class _Emitter:
         )
         return self.builder.call(function, operands)
 
-    def address(self, array: tuple[Any, Any], index: tuple[Any, Any], step: int = 0) -> Any:
+    def address(
+        self, array: tuple[Any, Any], index: tuple[Any, Any], step: int = 0, down: int = 0
+    ) -> Any:
+        """Of the entry at the index, moved along the last axis and down the one before it."""
         view = self.context.make_array(array[0])(self.context, self.builder, array[1])
         indices = [
             self.context.cast(self.builder, value, kind, types.intp)
@@ -88,6 +93,8 @@ class _Emitter:
                 index[0], cgutils.unpack_tuple(self.builder, index[1]), strict=True
             )
         ]
+        if down:
+            indices[-2] = self.builder.add(indices[-2], indices[-2].type(down))
         first = cgutils.get_item_pointer(self.context, self.builder, array[0], view, indices)
         return self.builder.gep(first, [_INT32(step)])
 
@@ -99,8 +106,8 @@ class _Emitter:
 
     def accumulate(self, address: Any, vector: Any) -> None:
         kind = ir.VectorType(address.type.pointee, vector.type.count)
-        widened = self.builder.fpext(vector, kind)
-        self.store(address, self.builder.fadd(self.load(address, kind), widened))
+        convert = self.builder.fpext if kind.element == ir.DoubleType() else self.builder.fptrunc
+        self.store(address, self.builder.fadd(self.load(address, kind), convert(vector, kind)))
 
     def fold(self, rows: list[Any], combine: Callable[[Any, Any], Any]) -> Any:
         """Reduce each row to one number, and return them as one vector. Rows share shuffles."""
@@ -186,6 +193,36 @@ def _smaller(builder: Any, left: Any, right: Any) -> Any:
 def minimum(_: Any, left: Any, right: Any) -> Any:
     """The smaller of two operands, neither of which is NaN."""
     return _rowwise((left, right), lambda code, *row: _smaller(code.builder, *row))
+
+
+@intrinsic
+def infinite_where_negative(_: Any, test: Any, values: Any) -> Any:
+    """`values`, with inf in the lanes where `test` is below 0."""
+
+    def emit(code: _Emitter, test: Any, values: Any) -> Any:
+        negative = code.builder.fcmp_ordered("<", test, code.constant(0))
+        return code.builder.select(negative, code.constant(math.inf), values)
+
+    return _rowwise((test, values), emit)
+
+
+@intrinsic
+def lane_numbers(_: Any, array: Any) -> Any:
+    """The row 0, 1, 2, ..., in the array's precision."""
+    lanes = Lanes(array.dtype, 1)
+    return _typed(
+        lanes,
+        lanes,
+        (array,),
+        lambda code, _: [code.row_type(list(map(float, range(lanes.count))))],
+    )
+
+
+@intrinsic
+def row_numbers(_: Any, array: Any) -> Any:
+    """The block whose rows are filled with 0, 1, 2, ..., in the array's precision."""
+    lanes = Lanes(array.dtype, ROWS)
+    return _typed(lanes, lanes, (array,), lambda code, _: list(map(code.constant, range(ROWS))))
 
 
 @functools.cache
@@ -331,3 +368,62 @@ def row_sum(_: Any, row: Any) -> Any:
         )
 
     return _typed(row.dtype, row, (row,), emit)
+
+
+SQUARE = 8
+
+
+@intrinsic
+def add_transposed_square(_: Any, source: Any, start: Any, target: Any, place: Any) -> Any:
+    """Add the transpose of `SQUARE` x `SQUARE` entries on the source's last axes to the target."""
+
+    def emit(code: _Emitter, source: Any, start: Any, target: Any, place: Any) -> None:
+        kind = ir.VectorType(code.row_type.element, SQUARE)
+        rows = [code.load(code.address(source, start, down=row), kind) for row in range(SQUARE)]
+        half = SQUARE // 2
+        weave = [index // 2 + index % 2 * SQUARE for index in range(SQUARE)]
+        for _ in range(SQUARE.bit_length() - 1):  # perfect shuffles, log2(SQUARE) times
+            rows = [
+                code.shuffle(
+                    rows[row // 2],
+                    rows[row // 2 + half],
+                    [index + row % 2 * half for index in weave],
+                )
+                for row in range(SQUARE)
+            ]
+        for row, vector in enumerate(rows):
+            code.accumulate(code.address(target, place, down=row), vector)
+
+    return _typed(types.none, Lanes(source.dtype, 1), (source, start, target, place), emit)
+
+
+@intrinsic
+def aligned_zeros(_: Any, shape: Any, like: Any) -> Any:
+    """Zeros that start on a cache line, as a vector that straddles two costs two loads."""
+    kind = types.Array(like.dtype, len(shape), "C")
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        sizes = cgutils.unpack_tuple(builder, values[0])
+        strides = [context.get_constant(types.intp, like.dtype.bitwidth // 8)]
+        for size in reversed(sizes):
+            strides.insert(0, builder.mul(strides[0], size))
+        memory = context.nrt.meminfo_alloc_aligned(builder, strides[0], _CACHE_LINE)
+        data = context.nrt.meminfo_data(builder, memory)
+        cgutils.memset(builder, data, strides[0], 0)
+        array = context.make_array(kind)(context, builder)
+        data = builder.bitcast(data, array.data.type)
+        return populate_array(array, data, sizes, strides[1:], strides[-1], memory)._getvalue()
+
+    return kind(types.UniTuple(types.intp, len(shape)), like), generate
+
+
+@intrinsic
+def lanes_of(_: Any, like: Any) -> Any:
+    """`lane_count` of the array's dtype, as a constant."""
+    lanes = Lanes(like.dtype, 1)
+    return _typed(
+        types.intp,
+        lanes,
+        (like,),
+        lambda code, _: code.context.get_constant(types.intp, lanes.count),
+    )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchitl._jit import jit_helper, jit_reordered
 from torchitl.kernels.cpu.arrays import Array, Job
-from torchitl.kernels.cpu.backend import array_moments, as_array
+from torchitl.kernels.cpu.backend import TOTAL_NEED, array_moments, as_array
 from torchitl.kernels.mee import (
     BIWEIGHT_STEPS,
     BIWEIGHT_WINDOW,
@@ -18,10 +18,8 @@ from torchitl.kernels.mee import (
     Settings,
     least_spread,
 )
-from torchitl.kernels.pairs import Need
 
 _LEAST_SPREAD = {dtype: least_spread(dtype) for dtype in (torch.float32, torch.float64)}
-_NEED = {gradient: Need(int(gradient), rows=False, logs=False) for gradient in (False, True)}
 
 
 def loss_and_gradient(
@@ -41,7 +39,7 @@ def loss_and_gradient(
     ordered.sort()
     sigmas, statistics = np.empty((outputs, 1)), np.empty((outputs, 2))
     _statistics(ordered, sigma or 0.0, width, _LEAST_SPREAD[input.dtype], sigmas, statistics)
-    sums, _ = array_moments(Job(errors, None, sigmas), _NEED[gradient])
+    sums, _ = array_moments(Job(errors, None, sigmas), TOTAL_NEED[gradient])
     slopes = np.empty(predicted.shape, predicted.dtype)
     loss = _combine(errors, sums.zeroth, sums.first, sigmas, statistics, tail, slopes)
     return torch.scalar_tensor(loss, dtype=input.dtype), torch.from_numpy(slopes.reshape(shape))

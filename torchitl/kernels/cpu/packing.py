@@ -1,91 +1,108 @@
-"""Into and out of the fused path's layout, (set, block, coordinate, lane)."""
+"""Into and out of the fused path's layout.
 
-import ctypes
+A set of points is packed as (block, coordinate, lane), so that one vector load takes one
+coordinate of a block of points. The last block is padded.
+"""
+
 import math
 
 import numpy as np
 
-from torchitl._jit import jit
+from torchitl._jit import jit_helper, jit_optional
 from torchitl.kernels.cpu.arrays import Array
-from torchitl.kernels.cpu.lanes import lane_count
+from torchitl.kernels.cpu.lanes import (
+    SQUARE,
+    add_transposed_square,
+    aligned_zeros,
+    fma,
+    full_row,
+    lane_count,
+    load_row,
+    row_sum,
+    store,
+)
 
-_CACHE_LINE = 64
+_FLOAT64_LANES = lane_count(np.dtype(np.float64))
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> Array:
-    """Zeros that start on a cache line, as a vector that straddles two costs two loads."""
-    memory = np.zeros(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % _CACHE_LINE
-    return np.ndarray(shape, dtype, memory, start)
+@jit_helper
+def packed_zeros(count: int, coordinates: int, lanes: int, like: Array) -> Array:
+    return aligned_zeros(((count + lanes - 1) // lanes, coordinates, lanes), like)
 
 
-def pack_values(values: Array, dtype: np.dtype) -> Array:
-    """Pack one number per point, (B, N), padded with zeros."""
-    sets, count = values.shape
-    lanes = lane_count(dtype)
-    packed = aligned_zeros((sets, -(-count // lanes), 1, lanes), dtype)
-    packed.reshape(sets, -1)[:, :count] = values
+@jit_helper
+def _filled(count: int, block: int, lanes: int) -> int:
+    return lanes if (block + 1) * lanes <= count else count - block * lanes
+
+
+@jit_optional
+def pack_values(values: Array, s: int, lanes: int, like: Array) -> Array:
+    """Pack set s of one number per point."""
+    packed = packed_zeros(values.shape[1], 1, lanes, like)
+    for block in range(len(packed)):
+        for lane in range(_filled(values.shape[1], block, lanes)):
+            packed[block, 0, lane] = values[s, np.uint64(block * lanes + lane)]
     return packed
 
 
-def pack_points(points: Array, scales: Array, rates: Array, dtype: np.dtype) -> Array:
-    """Pack (B, N, d) points times `scales`. A set that is not finite gets the rate NaN."""
-    sets, count, dimensions = points.shape
-    lanes = lane_count(dtype)
-    packed = aligned_zeros((sets, -(-count // lanes), dimensions, lanes), dtype)
-    _transpose(points, scales, rates, packed)
-    return packed
+@jit_helper
+def split_scale(sigma: Array, s: int, dimensions: int) -> Array:
+    """Write 1/2σ as `scale * sqrt(rate)`, and return the scales and rates as (1, 2, d).
 
-
-@jit
-def _transpose(points: Array, scales: Array, rates: Array, packed: Array) -> None:
-    sets, count, dimensions = points.shape
-    lanes = packed.shape[3]
-    for s in range(sets):
-        broken = False
-        for block in range(packed.shape[1]):
-            start = np.uint64(block * lanes)
-            filled = np.uint64(lanes if (block + 1) * lanes < count else count - block * lanes)
-            for k in range(dimensions):
-                scale = scales[s, k if scales.shape[1] > 1 else 0]
-                for lane in range(filled):
-                    packed[s, block, k, lane] = points[s, start + lane, k] * scale
-                    broken |= not abs(packed[s, block, k, lane]) < np.inf
-        if broken:
-            rates[s, 0] = np.nan
-
-
-@jit
-def split_scale(sigma: Array, scales: Array, rates: Array) -> None:
-    """Write 1/2σ as `scales * sqrt(rates)`.
-
-    The scales are powers of two, which bring the points into range and round nothing. The rates
-    are applied after the subtraction, so points far from the origin lose no precision.
+    A scale is a power of two, which brings the points into range and rounds nothing. A rate is
+    applied after the subtraction, so points far from the origin lose no precision.
     """
-    for s in range(sigma.shape[0]):
-        for k in range(sigma.shape[1]):
+    parts = aligned_zeros((1, 2, dimensions), sigma)
+    for k in range(dimensions):
+        if k < sigma.shape[1]:
             mantissa, exponent = math.frexp(sigma[s, k])
-            scales[s, k] = math.ldexp(0.5, -exponent) + 0 * mantissa  # keeps a NaN
-            rates[s, k] = 1 / (mantissa * mantissa)
+            scale, rate = math.ldexp(0.5, -exponent) + 0 * mantissa, 1 / (mantissa * mantissa)
+        parts[0, 0, k], parts[0, 1, k] = scale, rate
+    return parts
 
 
-@jit
-def unpack(sums: Array, rates: Array, zeroth: Array, first: Array, second: Array) -> None:
-    """Add the packed sums to `zeroth` and write them to the other moments, in units of t."""
-    sets, count, dimensions = first.shape
-    lanes = sums.shape[3]
-    for s in range(sets):
-        poison = 0 * rates[s, 0]
-        for block in range(sums.shape[1]):
-            start = np.uint64(block * lanes)
-            filled = np.uint64(lanes if (block + 1) * lanes < count else count - block * lanes)
-            for lane in range(filled):
-                zeroth[s, start + lane] += sums[s, block, 0, lane] + poison
-            for k in range(dimensions):
-                rate = rates[s, k if rates.shape[1] > 1 else 0] + poison
-                root = math.sqrt(rate)
-                for lane in range(filled):
-                    first[s, start + lane, k] = sums[s, block, 1 + k, lane] * root
-                if second.shape[2]:
-                    for lane in range(filled):
-                        second[s, start + lane, k] = sums[s, block, 1 + dimensions + k, lane] * rate
+@jit_helper
+def pack_points(
+    points: Array, s: int, parts: Array, lanes: int, like: Array
+) -> tuple[Array, float]:
+    """Pack and scale set s. Also return 0, or NaN if it is not finite."""
+    _, count, dimensions = points.shape
+    packed = packed_zeros(count, dimensions, lanes, like)
+    poison = full_row(packed, 0)
+    for block in range(len(packed)):
+        start, filled = block * lanes, _filled(count, block, lanes)
+        squares = dimensions // SQUARE * SQUARE if filled % SQUARE == 0 else 0
+        for lane in range(0, filled, SQUARE):
+            for k in range(0, squares, SQUARE):
+                add_transposed_square(points, (s, start + lane, k), packed, (block, k, lane))
+        for k in range(dimensions):
+            for lane in range(filled if k >= squares else 0):
+                packed[block, k, lane] = points[s, np.uint64(start + lane), k]
+            row = load_row(packed, (block, k, 0)) * parts[0, 0, k]
+            store(packed, (block, k, 0), row)
+            poison = fma(row, 0, poison)
+    return packed, row_sum(poison)
+
+
+@jit_helper
+def add_unpacked(
+    totals: Array, slot: int, parts: Array, power: int, poison: float, s: int, moment: Array
+) -> None:
+    """Add the moment of that power, which starts at that slot, to set s, in units of t."""
+    _, count, dimensions = moment.shape
+    lanes = totals.shape[2]
+    for block in range(len(totals)):
+        start, filled = block * lanes, _filled(count, block, lanes)
+        squares = dimensions // SQUARE * SQUARE if filled % SQUARE == 0 else 0
+        for k in range(dimensions):
+            unit = (
+                1.0 if power == 0 else math.sqrt(parts[0, 1, k]) if power == 1 else parts[0, 1, k]
+            )
+            for lane in range(0, lanes, _FLOAT64_LANES):
+                at = (block, slot + k, lane)
+                store(totals, at, load_row(totals, at) * (unit + poison))
+            for lane in range(filled if k >= squares else 0):
+                moment[s, np.uint64(start + lane), k] += totals[block, slot + k, lane]
+        for lane in range(0, filled, SQUARE):
+            for k in range(0, squares, SQUARE):
+                add_transposed_square(totals, (block, slot + k, lane), moment, (s, start + lane, k))

@@ -1,6 +1,7 @@
 """The near-linear path in one and two dimensions. `kernels.quadrature` has the idea."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -55,56 +56,74 @@ class _Result(NamedTuple):
     resolved: bool  # every moment stands clear of the coarse rule's error
 
 
+@functools.cache
+def _profile(quadrature: Quadrature) -> tuple[Array, Array]:
+    """See `grid`. The polynomials are ten times as exact as the rule."""
+    degree = 7 if quadrature is COARSE else 13
+    places = np.polynomial.chebyshev.chebpts1(4 * degree) / 2
+    steps = places[:, None] + (quadrature.window - 1) / 2 - np.arange(quadrature.window)
+    coefficients = np.polyfit(places, np.exp(-2 * (quadrature.spacing * steps) ** 2), degree)
+    return np.ascontiguousarray(coefficients), np.empty((0,) * degree)
+
+
 def _transform(job: Job, sums: Sums, quadrature: Quadrature, logs: bool) -> _Result | None:
-    x, y = job.x[0], job.columns[0]
+    x, y = job.x[0], None if job.y is None else job.y[0]
     weights = None if job.weights is None else job.weights[0]
     count, dimensions = x.shape
-    size, spacing = quadrature.window, quadrature.spacing
-    widths = job.sigma[0] * (2 * size * spacing)
+    size, spacing, _ = quadrature
+    widths, planar = job.sigma[0] * (2 * size * spacing), dimensions == 2 or None
     cost = _cost(quadrature, dimensions)
-    points = count if job.y is None else count + len(y)
+    points = count if y is None else count + len(y)
     capacity = 16 + int(points / (thresholds.SERIES_MIN_POINTS_PER_CELL[dimensions] * cost))
 
-    table, keys = np.zeros(4 << capacity.bit_length(), np.int32), np.empty((capacity, 2), np.int64)
-    x_cells = y_cells = np.empty(count, np.int32)
-    used = grid.locate(x, widths, table, keys, 0, x_cells)
-    if job.y is not None and used > 0:
-        y_cells = np.empty(len(y), np.int32)
-        used = grid.locate(y, widths, table, keys, used, y_cells)
+    table, keys = np.zeros(2 << capacity.bit_length(), np.uint32), np.empty((capacity, 2), np.int64)
+    rows = columns = np.empty(count, np.uint32), np.empty(x.shape)
+    used = grid.locate(x, widths, planar, table, keys, 0, *rows)
+    if y is not None and used > 0:
+        columns = np.empty(len(y), np.uint32), np.empty(y.shape)
+        used = grid.locate(y, widths, planar, table, keys, used, *columns)
     if used < 0:
         return None
-    shape = (used, 1 if dimensions == 1 else 2 * size, 2 * size)
 
-    def scratch() -> Array | None:
-        return None if dimensions == 1 else np.empty((2, size))
+    threads, profile = thread_count(points * cost * 5**dimensions), _profile(quadrature)
+    shape = (used, 2 * size if planar else 1, 2 * size)
 
-    def spread(part: slice) -> Array:
-        nodes, shares = np.zeros(shape), None if weights is None else weights[part]
-        grid.spread(y[part], shares, y_cells[part], widths, spacing, scratch(), nodes)
+    def spread(cells: Array, places: Array, shares: Array | None) -> Array:
+        nodes = np.zeros(shape)
+        grid.spread(cells, places, shares, planar, *profile, nodes)
         return nodes
 
-    def gather(part: slice) -> tuple[float, ...]:
-        return grid.gather(  # type: ignore[no-any-return]
-            x[part], None if own is None else own[part], x_cells[part], widths, spacing, scratch(),
-            field, quadrature.normaliser**dimensions,
-            sums.zeroth[0, part], sums.first[0, part], sums.second[0, part],
-        )  # fmt: skip
+    field = grid.overlap(_total_over_shares(threads, spread, *columns, weights), table, keys)
+    squared, scale = sums.second.size > 0 or None, quadrature.normaliser**dimensions
 
-    threads = thread_count(points * cost * 5**dimensions)
-    field = np.zeros(shape)
-    grid.overlap(
-        functools.reduce(np.add, thread_map(spread, split(len(y), threads))), table, keys, field
-    )
+    def gather(cells: Array, places: Array, own: Array | None, *moments: Array) -> Array:
+        return grid.gather(
+            cells, places, own, planar, squared, *profile, field, spacing, scale, *moments
+        )
+
     own = None if not job.leave_one_out else np.ones(count, x.dtype) if weights is None else weights
-    shares = thread_map(gather, split(count, threads))
-    total, squares, first_squares, second_total = map(sum, zip(*shares, strict=True))
-
+    total, squares, first_squares, second_total = _total_over_shares(
+        threads, gather, *rows, own, sums.zeroth[0], sums.first[0], sums.second[0]
+    )
     resolved = (not sums.first.size or first_squares >= COARSE_MIN_FIRST**2 * squares) and (
-        not sums.second.size or second_total >= COARSE_MIN_SECOND * total
+        not squared or second_total >= COARSE_MIN_SECOND * total
     )
     if not logs:
         return _Result(0.0, resolved)
     # Columns whose window misses a row's cell leave no trace in it. They add at most error².
     peaks = field.max(axis=(1, 2)) + quadrature.error * job.mass
-    floor = (peaks * (quadrature.error / _TOLERANCE[x.itemsize]))[x_cells]
+    floor = (peaks * (quadrature.error / _TOLERANCE[x.itemsize])).take(rows[0])
     return _Result(floor, resolved and total >= floor.sum())
+
+
+def _total_over_shares(
+    threads: int, function: Callable[..., Array], *arrays: Array | None
+) -> Array:
+    """Give each thread its share of the arrays' points, and add up the results."""
+    if threads == 1:
+        return function(*arrays)
+
+    def run(share: slice) -> Array:
+        return function(*(None if array is None else array[share] for array in arrays))
+
+    return functools.reduce(np.add, thread_map(run, split(len(arrays[0]), threads)))  # type: ignore[arg-type]

@@ -1,7 +1,7 @@
 """Which tiles of pairs the fused path visits. Where the kernel is narrow, that is few of them."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,11 +15,27 @@ _TRIAL_PAIRS = 512
 _MIN_SHARE_OUT_OF_REACH = 0.4
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=16)
 def all_tiles(first_row: int, end_row: int, columns: int, upper: bool) -> Array:
     """Every (row tile, column tile) of some rows, or those on and above the diagonal."""
     wanted = np.ones((end_row - first_row, columns), bool)
     return _listed(wanted, first_row, upper)
+
+
+def every_tile(job: Job, size: int) -> Iterator[Array]:
+    rows, columns = -(-job.x.shape[1] // size), -(-job.columns.shape[1] // size)
+    return (all_tiles(*run, columns, job.y is None) for run in row_runs(rows, columns))
+
+
+def regrouped(lists: Iterable[Array], length: int) -> Iterator[Array]:
+    """The same tiles, in lists of that length. There is at least one list."""
+    pending = np.empty((0, 2), np.int32)
+    for listed in lists:
+        pending = np.concatenate([pending, listed])
+        while len(pending) > length:
+            yield pending[:length]
+            pending = pending[length:]
+    yield pending
 
 
 def _listed(wanted: Array, first_row: int, upper: bool) -> Array:
@@ -71,10 +87,10 @@ def tiles_in_reach(job: Job, size: int, shift: Array | None, upper: bool) -> Ite
         yield _listed(least <= reach[start : start + len(least)] + lift, start, upper)
 
 
-def tiles_with_nearest(job: Job, size: int, present: Array) -> Iterator[Array]:
-    """The tiles that can hold a row's nearest column, among the columns that are `present`."""
+def tiles_with_nearest(job: Job, size: int) -> Iterator[Array]:
+    """The tiles that can hold a row's nearest column, padding aside."""
     # Of two present columns, at least one is not left out.
-    reliable = per_tile(np.add, present[0].astype(np.int64), size) >= 2
+    reliable = per_tile(np.add, job.present[0].astype(np.int64), size) >= 2
     for start, least, greatest in box_distances(job, size):
         bound = np.where(reliable, greatest, np.inf).min(axis=1, keepdims=True)
         yield _listed(least <= bound, start, upper=False)

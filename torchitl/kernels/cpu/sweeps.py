@@ -1,0 +1,161 @@
+"""Compiled passes over a list of (row tile, column tile), for every set of a batch.
+
+`like` is an array of the working precision. Arguments that are None are compiled away.
+"""
+
+import numpy as np
+
+from torchitl._jit import jit, jit_helper, jit_optional
+from torchitl.kernels.cpu import strips
+from torchitl.kernels.cpu.arrays import Array
+from torchitl.kernels.cpu.lanes import ROWS, aligned_zeros, lanes_of
+from torchitl.kernels.cpu.packing import (
+    add_unpacked,
+    pack_points,
+    pack_values,
+    packed_zeros,
+    split_scale,
+)
+
+
+@jit_helper
+def _columns_of(tiles: Array, tile: int, blocks: int, y: Array) -> tuple[int, int]:
+    first = tiles[tile, 1] * blocks
+    return first, first + blocks if first + blocks < len(y) else len(y)
+
+
+@jit_helper
+def _rows_of(tiles: Array, tile: int, size: int, count: int) -> range:
+    first = tiles[tile, 0] * size
+    return range(first, first + size if first + size < count else count, ROWS)
+
+
+@jit_optional
+def _given(flag: bool | None, value: Array) -> Array:
+    return value
+
+
+@jit
+def add_moments(
+    x: Array,
+    y: Array | None,
+    sigma: Array,
+    weights: Array | None,
+    shifts: Array | None,
+    offsets: Array | None,
+    skip: Array | None,
+    symmetric: bool | None,
+    stretched: bool | None,
+    squared: bool | None,
+    like: Array,
+    size: int,
+    tiles: Array,
+    zeroth: Array,
+    first: Array,
+    second: Array,
+) -> None:
+    """Add to the moments, with `zeroth` as (B, N, 1). If `symmetric`, visit only i < j."""
+    sets, count, dimensions = x.shape
+    lanes, slots = lanes_of(like), 1 + first.shape[2] + second.shape[2]
+    strip = aligned_zeros((2 * size // lanes, ROWS, lanes), like)
+    mirror = _given(symmetric, aligned_zeros((size // lanes, slots, lanes), like))
+    for s in range(sets):
+        parts = split_scale(sigma, s, dimensions)
+        rows, poison = pack_points(x, s, parts, lanes, like)
+        columns, other_poison = (
+            (rows, poison) if y is None else pack_points(y, s, parts, lanes, like)
+        )
+        totals = packed_zeros(count, slots, lanes, sigma)
+        _sum_tiles(
+            rows, columns, (count, count if y is None else y.shape[1]),
+            parts[0, 1, 0] if stretched is None else 1.0, _given(stretched, parts),
+            pack_values(weights, s, lanes, like),
+            pack_values(shifts, s, lanes, like),
+            pack_values(offsets, s, lanes, like),
+            pack_values(skip, s, lanes, like),
+            squared, tiles, strip, mirror, totals,
+        )  # fmt: skip
+        for power, moment in enumerate((zeroth, first, second)):
+            slot = 1 + (power - 1) * dimensions if power else 0
+            add_unpacked(totals, slot, parts, power, poison + other_poison, s, moment)
+
+
+@jit_helper
+def _sum_tiles(
+    x: Array,
+    y: Array,
+    counts: tuple[int, int],
+    rate: float,
+    stretch: Array | None,
+    weights: Array | None,
+    shifts: Array | None,
+    offsets: Array | None,
+    skip: Array | None,
+    squared: bool | None,
+    tiles: Array,
+    strip: Array,
+    mirror: Array | None,
+    totals: Array,
+) -> None:
+    lanes, blocks = lanes_of(strip), len(strip) // 2
+    for tile in range(len(tiles)):
+        start, end = _columns_of(tiles, tile, blocks, y)
+        for i in _rows_of(tiles, tile, blocks * lanes, counts[0]):
+            on_diagonal = mirror is not None and i // lanes >= start
+            at = (i // lanes, i % lanes, i // lanes if on_diagonal else start, end)
+            strips.squared_distances(x, y, stretch, at, strip)
+            strips.drop_absent(counts[1], skip, at, strip)
+            if on_diagonal:
+                strips.drop_diagonal_and_below(at, strip)
+            strips.add_zeroth(rate, weights, shifts, offsets, at, strip, totals, mirror, start)
+            if totals.shape[1] > 1:
+                strips.add_moment(x, y, weights, None, at, strip, totals, mirror, start)
+            if squared is not None:
+                strips.add_moment(x, y, weights, squared, at, strip, totals, mirror, start)
+        if mirror is not None:
+            strips.flush(mirror, start, end, x.shape[1], totals)
+
+
+@jit
+def raise_shifts(
+    x: Array,
+    y: Array,
+    sigma: Array,
+    barrier: Array,
+    skip: Array | None,
+    stretched: bool | None,
+    size: int,
+    tiles: Array,
+    shifts: Array,
+) -> None:
+    """Raise each row's shift to its largest exponent among the columns whose `barrier` is not inf.
+
+    It is rounded as in `add_moments`, so the largest term comes out as exactly 1.
+    """
+    sets, count, dimensions = x.shape
+    lanes = lanes_of(shifts)
+    strip = aligned_zeros((size // lanes, ROWS, lanes), shifts)
+    for s in range(sets):
+        parts = split_scale(sigma, s, dimensions)
+        rows, columns = (
+            pack_points(x, s, parts, lanes, shifts)[0],
+            pack_points(y, s, parts, lanes, shifts)[0],
+        )
+        barriers = pack_values(barrier, s, lanes, shifts)
+        skipped = pack_values(skip, s, lanes, shifts)
+        nearest = packed_zeros(count, 1, lanes, shifts)
+        for i in range(count):
+            nearest[i // lanes, 0, i % lanes] = np.inf
+        for tile in range(len(tiles)):
+            start, end = _columns_of(tiles, tile, len(strip), columns)
+            for i in _rows_of(tiles, tile, size, count):
+                at = (i // lanes, i % lanes, start, end)
+                strips.squared_distances(rows, columns, _given(stretched, parts), at, strip)
+                strips.drop_absent(y.shape[1], skipped, at, strip)
+                strips.keep_nearest(barriers, at, strip, nearest)
+        for i in range(count):
+            exponent = nearest[i // lanes, 0, i % lanes] * -(
+                parts[0, 1, 0] if stretched is None else 1.0
+            )
+            if exponent > shifts[s, i]:
+                shifts[s, i] = exponent
