@@ -2,11 +2,25 @@
 
 from torch import Tensor, nn
 
+from torchitl.distributed import world_size
 from torchitl.functional._sigma import Sigma, checked_sigma
 
 
 class KernelLoss(nn.Module):
-    """A loss with a bandwidth. A tensor `sigma` is a buffer, and an `nn.Parameter` is learned."""
+    """A loss with a bandwidth. A tensor `sigma` is a buffer, and an `nn.Parameter` is learned.
+
+    With `global_batch`, a loss in training mode takes the samples of all `torch.distributed` ranks,
+    and every rank must call it. In evaluation mode it never communicates.
+    """
+
+    def __init__(self, global_batch: bool = False) -> None:
+        super().__init__()
+        if not isinstance(global_batch, bool):
+            raise TypeError(f"global_batch must be True or False, got {global_batch!r}")
+        self.global_batch = global_batch
+
+    def _spans_ranks(self) -> bool:
+        return self.global_batch and self.training and world_size() > 1
 
     def _register_width(self, name: str, sigma: Sigma | None, optional: bool = False) -> None:
         if sigma is not None or not optional:

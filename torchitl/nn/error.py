@@ -2,11 +2,12 @@
 
 from torch import Tensor
 
-from torchitl._inputs import paired, result_dtype
+from torchitl import distributed
+from torchitl._inputs import check_tensor, paired, result_dtype
 from torchitl._order import median_of_positive
 from torchitl.functional import correntropy_loss, mee_loss, quadratic_entropy
 from torchitl.functional._sigma import Sigma
-from torchitl.functional.error import checked_settings
+from torchitl.functional.error import checked_settings, per_output
 from torchitl.kernels.mee import MAD_TO_STD
 from torchitl.nn.base import KernelLoss
 
@@ -19,6 +20,9 @@ class MEELoss(KernelLoss):
     It is not the textbook criterion alone, which `ErrorEntropyLoss` is. To the errors' entropy
     power it adds a Huber term, so that no error is out of reach, and their squared location, so
     that the offset is learned. See `functional.mee_loss` for the formula and the arguments.
+
+    Like every loss here it takes `global_batch=True`, to train on the samples of all
+    `torch.distributed` ranks together; see docs/distributed.md.
 
     Shape:
         input and target have the same shape, and the result is a scalar.
@@ -37,15 +41,22 @@ class MEELoss(KernelLoss):
         width: float = 0.3,
         tail: float = 0.5,
         output_dim: int | None = -1,
+        global_batch: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(global_batch)
         self._register_width("sigma", sigma, optional=True)
         _, self.width, self.tail = checked_settings(sigma, width, tail, output_dim)
         self.output_dim = output_dim
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        axis = self.output_dim
+        if self.global_batch and self._spans_ranks():
+            # As rows of outputs, since even the length of a sequence may differ between ranks.
+            rows = [per_output(each, axis).T for each in paired_share(input, target)]
+            input, target = distributed.gather_each({"input": rows[0], "target": rows[1]}, {})
+            axis = -1
         return mee_loss(
-            input, target, self.sigma, width=self.width, tail=self.tail, output_dim=self.output_dim
+            input, target, self.sigma, width=self.width, tail=self.tail, output_dim=axis
         )
 
 
@@ -65,13 +76,18 @@ class ErrorEntropyLoss(KernelLoss):
 
     sigma: Sigma
 
-    def __init__(self, sigma: Sigma) -> None:
-        super().__init__()
+    def __init__(self, sigma: Sigma, *, global_batch: bool = False) -> None:
+        super().__init__(global_batch)
         self._register_width("sigma", sigma)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        predicted, wanted = paired(input=input, target=target)
-        return quadratic_entropy(wanted - predicted, self.sigma).to(result_dtype(input, target))
+        if self._spans_ranks():
+            predicted, wanted = paired_share(input, target)
+            entropy = distributed.quadratic_entropy(wanted - predicted, self.sigma)
+        else:
+            predicted, wanted = paired(input=input, target=target)
+            entropy = quadratic_entropy(wanted - predicted, self.sigma)
+        return entropy.to(result_dtype(input, target))
 
 
 class CorrentropyLoss(KernelLoss):
@@ -90,17 +106,30 @@ class CorrentropyLoss(KernelLoss):
 
     sigma: Sigma | None
 
-    def __init__(self, sigma: Sigma | None = None) -> None:
-        super().__init__()
+    def __init__(self, sigma: Sigma | None = None, *, global_batch: bool = False) -> None:
+        super().__init__(global_batch)
         self._register_width("sigma", sigma, optional=True)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if self._spans_ranks():
+            own = dict(zip(("input", "target"), paired_share(input, target), strict=True))
+            input, target = distributed.gather_each(own, dict.fromkeys(own, 0))
         return correntropy_loss(
-            input, target, _reach_of_errors if self.sigma is None else self.sigma
+            input, target, reach_of_errors if self.sigma is None else self.sigma
         )
 
 
-def _reach_of_errors(errors: Tensor) -> Tensor:
+def paired_share(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """As `paired`, for one rank's share of a batch, which may be empty."""
+    check_tensor("input", input)
+    check_tensor("target", target)
+    if input.numel() or input.shape != target.shape:
+        return paired(input=input, target=target)
+    dtype = paired(input=input.new_zeros(1), target=target.new_zeros(1))[0].dtype
+    return input.to(dtype), target.to(dtype)
+
+
+def reach_of_errors(errors: Tensor) -> Tensor:
     """Unlike a bandwidth rule it measures from 0, so an offset stays within reach."""
     sizes = median_of_positive(errors.abs().flatten(0, -2).mT).mT
     return (_WELSCH_WIDTH * MAD_TO_STD * sizes).masked_fill(sizes == 0, 1)

@@ -2,11 +2,12 @@
 subtract it from a loss to maximise it.
 
 They default to the `median` rule, as Silverman's width leaves no gradient on wide embeddings.
+With `global_batch=True` they train on the samples of all ranks; see docs/distributed.md.
 """
 
 from torch import Tensor
 
-from torchitl import functional
+from torchitl import distributed, functional
 from torchitl.functional._means import as_alpha
 from torchitl.functional._sigma import Sigma
 from torchitl.nn.base import KernelLoss
@@ -26,13 +27,22 @@ class EntropyLoss(KernelLoss):
     sigma: Sigma
 
     def __init__(
-        self, sigma: Sigma = "median", *, alpha: float = 2.0, leave_one_out: bool = False
+        self,
+        sigma: Sigma = "median",
+        *,
+        alpha: float = 2.0,
+        leave_one_out: bool = False,
+        global_batch: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(global_batch)
         self._register_width("sigma", sigma)
         self.alpha, self.leave_one_out = as_alpha(alpha), leave_one_out
 
     def forward(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
+        if self._spans_ranks():
+            if self.alpha == 2 and weights is None and not self.leave_one_out:
+                return distributed.quadratic_entropy(x, self.sigma)
+            x, weights = distributed.gather_each({"x": x, "weights": weights}, {"weights": -1})
         return functional.renyi_entropy(
             x, self.sigma, alpha=self.alpha, weights=weights, leave_one_out=self.leave_one_out
         )
@@ -51,13 +61,20 @@ class CSDivergenceLoss(KernelLoss):
 
     sigma: Sigma
 
-    def __init__(self, sigma: Sigma = "median") -> None:
-        super().__init__()
+    def __init__(self, sigma: Sigma = "median", *, global_batch: bool = False) -> None:
+        super().__init__(global_batch)
         self._register_width("sigma", sigma)
 
     def forward(
         self, x: Tensor, y: Tensor, weights_x: Tensor | None = None, weights_y: Tensor | None = None
     ) -> Tensor:
+        if self._spans_ranks():
+            if weights_x is None and weights_y is None:
+                return distributed.cs_divergence(x, y, self.sigma)
+            weights = {"weights_x": weights_x, "weights_y": weights_y}
+            x, y, weights_x, weights_y = distributed.gather_each(
+                {"x": x, "y": y, **weights}, dict.fromkeys(weights, -1)
+            )
         return functional.cs_divergence(x, y, self.sigma, weights_x=weights_x, weights_y=weights_y)
 
 
@@ -78,14 +95,25 @@ class MutualInformationLoss(KernelLoss):
     sigma_y: Sigma | None
 
     def __init__(
-        self, sigma: Sigma = "median", *, sigma_y: Sigma | None = None, discrete_y: bool = False
+        self,
+        sigma: Sigma = "median",
+        *,
+        sigma_y: Sigma | None = None,
+        discrete_y: bool = False,
+        global_batch: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(global_batch)
         self._register_width("sigma", sigma)
         self._register_width("sigma_y", sigma_y, optional=True)
         self.discrete_y = discrete_y
 
     def forward(self, x: Tensor, y: Tensor, weights: Tensor | None = None) -> Tensor:
+        if self._spans_ranks():
+            axes = {"weights": -1}
+            if self.discrete_y:
+                is_column = y.ndim > 1 and y.shape[-2:] == (x.shape[max(x.ndim - 2, 0)], 1)
+                y, axes["y"] = y.squeeze(-1) if is_column else y, -1
+            x, y, weights = distributed.gather_each({"x": x, "y": y, "weights": weights}, axes)
         return functional.cs_mutual_information(
             x, y, self.sigma, sigma_y=self.sigma_y, discrete_y=self.discrete_y, weights=weights
         )
@@ -104,10 +132,14 @@ class MatrixEntropyLoss(KernelLoss):
 
     sigma: Sigma
 
-    def __init__(self, sigma: Sigma = "median", *, alpha: float = 2.0) -> None:
-        super().__init__()
+    def __init__(
+        self, sigma: Sigma = "median", *, alpha: float = 2.0, global_batch: bool = False
+    ) -> None:
+        super().__init__(global_batch)
         self._register_width("sigma", sigma)
         self.alpha = as_alpha(alpha)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self._spans_ranks():
+            (x,) = distributed.gather_each({"x": x}, {})
         return functional.matrix_entropy(x, self.sigma, alpha=self.alpha)
