@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+import torchitl
+from tests.training import runs
+from torchitl.lightning import KernelAnnealing
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(runs.loader())
+
+
+def widths_seen(callback, data=None, loss=None, **settings):
+    module, seen = runs.own_module(loss=loss), []
+    module.criterion.register_forward_pre_hook(lambda loss, _: seen.append(float(loss.sigma)))
+    runs.trainer(callback, **settings).fit(module, runs.loader() if data is None else data)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps", "repeats"),
+    [
+        ({"max_epochs": 2}, 16, 1),
+        ({"max_epochs": -1, "max_steps": 11}, 11, 1),
+        ({"max_epochs": 9, "max_steps": 11}, 11, 1),
+        ({"max_epochs": 2, "max_steps": 99}, 16, 1),
+        ({"max_epochs": 2, "accumulate_grad_batches": 4}, 4, 4),
+        ({"max_epochs": 2, "limit_train_batches": 3}, 6, 1),
+    ],
+    ids=str,
+)
+def test_the_width_falls_geometrically_over_the_run(settings, steps, repeats):
+    expected = np.geomspace(4, 0.5, steps).repeat(repeats)
+    assert widths_seen(KernelAnnealing(4, 0.5), **settings) == pytest.approx(expected)
+
+
+def test_it_stays_at_the_end_after_the_given_steps():
+    assert widths_seen(KernelAnnealing(4, 1, steps=3)) == pytest.approx([4, 2] + [1] * 14)
+
+
+def test_a_stream_of_unknown_length_anneals_by_epoch():
+    seen = widths_seen(KernelAnnealing(4, 1), DataLoader(Stream(), None), max_epochs=3)
+    assert seen == pytest.approx(np.repeat([4, 2, 1], 8))
+
+
+@pytest.mark.parametrize("sigma", [None, "silverman", torch.tensor([3.0])], ids=str)
+def test_it_replaces_any_fixed_form_of_sigma(sigma):
+    seen = widths_seen(KernelAnnealing(4, 1), loss=torchitl.MEELoss(sigma), max_steps=3)
+    assert seen == pytest.approx([4, 2, 1])
+
+
+def test_a_checkpoint_is_scored_at_its_own_width():
+    trainer = runs.trainer(KernelAnnealing(4, 0.5))
+    trainer.fit(runs.own_module(), runs.loader())
+    trainer.save_checkpoint("last.ckpt")
+    fresh = runs.own_module()
+    runs.trainer(KernelAnnealing(4, 0.5)).validate(fresh, runs.loader(), "last.ckpt", verbose=False)
+    assert fresh.criterion.sigma == 0.5

@@ -1,0 +1,108 @@
+import pickle
+
+import pytest
+import torch
+from torchmetrics import MetricCollection
+
+from tests import dense
+from tests.training import runs
+from torchitl.metrics import CSDivergence, ErrorEntropy, MutualInformation, RenyiEntropy
+
+
+def data():
+    x = torch.randn(101, 2, dtype=torch.float64)
+    return x, x + 0.5 * torch.randn_like(x)
+
+
+def shannon(x, sigma):
+    return -dense.log_field(x, sigma).mean()
+
+
+def information(x, y, sigma):
+    both = torch.cat([x, y], 1)
+    cross = (dense.potential_field(x, sigma) * dense.potential_field(y, sigma)).mean()
+    entropies = [dense.quadratic_entropy(each, sigma) for each in (both, x, y)]
+    return -sum(entropies) - 2 * cross.log()
+
+
+def collection_and_oracle():
+    metrics = {
+        "narrow": ErrorEntropy(0.3),
+        "shannon": ErrorEntropy(0.7, alpha=1),
+        "divergence": CSDivergence(0.5),
+        "information": MutualInformation(0.5),
+    }
+    return MetricCollection(metrics), lambda x, y: {
+        "narrow": dense.quadratic_entropy(y - x, 0.3),
+        "shannon": shannon(y - x, 0.7),
+        "divergence": dense.cs_divergence(x, y, 0.5),
+        "information": information(x, y, 0.5),
+    }
+
+
+@pytest.mark.parametrize("method", ["update", "forward"])
+def test_a_collection_gives_the_whole_epochs_values(method):
+    collection, oracle = collection_and_oracle()
+    for _ in range(2):
+        x, y = data()
+        for batch in zip(x.split(4), y.split(4), strict=True):
+            own = getattr(collection, method)(*batch)
+            if method == "forward":
+                torch.testing.assert_close(own, oracle(*batch))
+        torch.testing.assert_close(collection.compute(), oracle(x, y))
+        collection.reset()
+
+
+def test_self_log_gives_each_epochs_value_and_checkpoints_hold_no_samples(package):
+    module, (x, y) = runs.own_module(package=package), runs.samples(100)
+    module.entropy = ErrorEntropy(0.2)
+
+    def validation_step(batch, batch_idx):
+        module.entropy(module(batch[0]), batch[1])
+        module.log("val_entropy", module.entropy)
+
+    module.validation_step = validation_step
+    trainer = runs.trainer(package=package)
+    trainer.fit(module, runs.loader(), runs.loader(x, y))
+    expected = dense.quadratic_entropy((y - module(x)).double(), 0.2).item()
+    assert trainer.callback_metrics["val_entropy"] == pytest.approx(expected, abs=1e-5)
+    assert not any("entropy" in key for key in module.state_dict())
+
+
+def test_leading_axes_are_samples_and_a_reused_tensor_is_safe():
+    x, metric = torch.randn(2, 5, 7, 3, dtype=torch.float64), RenyiEntropy(0.5, alpha=1)
+    buffer = torch.empty_like(x[0])
+    for batch in x:
+        metric.update(buffer.copy_(batch))
+    metric.update(x[0, :0])
+    metric = pickle.loads(pickle.dumps(metric))
+    torch.testing.assert_close(metric.compute(), shannon(x.reshape(-1, 3), 0.5))
+
+
+def test_half_precision_is_subtracted_in_full():
+    preds, target = torch.randn(2, 50, 1).mul(100).bfloat16()
+    expected = dense.quadratic_entropy(target.double() - preds.double(), 5.0).float()
+    torch.testing.assert_close(ErrorEntropy(5.0)(preds, target), expected)
+
+
+def test_labels_may_first_appear_in_a_later_batch():
+    metric = MutualInformation(1.0, discrete_y=True)
+    metric.update(torch.tensor([0.0, 0.5]), torch.tensor([7, 7]))
+    metric.update(torch.tensor(3.0), torch.tensor(2))
+    assert metric.compute() == pytest.approx(0.355892850)
+
+
+def test_bad_input_is_named_and_leaves_the_state_alone():
+    metric = MutualInformation(1.0)
+    metric.update(torch.zeros(4, 2), torch.zeros(4))
+    with pytest.raises(ValueError, match=r"same number of samples.*\(4, 2\) and \(3,\)"):
+        metric.update(torch.zeros(4, 2), torch.zeros(3))
+    with pytest.raises(ValueError, match="y has 3 dimensions, and had 1"):
+        metric.update(torch.zeros(4, 2), torch.zeros(4, 3))
+    assert len(metric.x) == len(metric.y) == 1
+    with pytest.raises(ValueError, match=r"\(4, 1\) and \(4,\)"):
+        ErrorEntropy().update(torch.zeros(4, 1), torch.zeros(4))
+    with pytest.raises(ValueError, match="sigma must be positive"):
+        CSDivergence(0)
+    with pytest.warns(UserWarning, match="before the ``update``"):
+        assert RenyiEntropy().compute().isnan()

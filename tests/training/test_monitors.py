@@ -1,0 +1,116 @@
+"""The monitors' values, against dense definitions on a network that stands still."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import torchitl
+from tests import dense
+from tests.training import runs
+from torchitl.lightning import ForceMonitor, InformationPlane
+
+
+def forces_logged(errors, criterion, **arguments):
+    model = nn.Linear(1, errors.shape[1])
+    nn.init.zeros_(model.bias)
+    trainer = runs.trainer(ForceMonitor(**arguments), max_epochs=1)
+    trainer.fit(runs.own_module(model, criterion, lr=0), runs.loader(0 * errors[:, :1], errors))
+    return {key.split("/")[1]: value.item() for key, value in trainer.callback_metrics.items()}
+
+
+@pytest.mark.parametrize("jointly", [True, False])
+def test_forces_are_those_of_the_latest_errors(jointly):
+    errors, sigma = torch.randn(256, 2), torch.tensor([0.4, 0.9])
+    loss = (torchitl.ErrorEntropyLoss if jointly else torchitl.MEELoss)(sigma)
+    logged = forces_logged(errors, loss, max_samples=100)
+    sets = errors[-100:].double()
+    sets, sigma = (sets, sigma) if jointly else (sets.T[..., None], sigma[:, None, None])
+    forces = dense.information_forces(sets, sigma).norm(dim=-1)
+    expected = {
+        "entropy": dense.quadratic_entropy(sets, sigma).mean(),
+        "potential": dense.information_potential(sets, sigma).mean(),
+        "bandwidth": 0.65,
+        "force_mean": forces.mean(),
+        "force_max": forces.max(),
+        "out_of_reach": 0,
+    }
+    assert logged == pytest.approx({key: float(value) for key, value in expected.items()}, 1e-4)
+
+
+def test_the_bandwidth_is_the_one_that_the_loss_uses():
+    errors = 3 * torch.randn(64, 1)
+    ordered = errors[-32:, 0].sort().values
+    spread = (ordered[22:] - ordered[:10]).min() / 1.935
+    assert forces_logged(errors, torchitl.MEELoss())["bandwidth"] == pytest.approx(
+        0.3 * spread.item(), 1e-5
+    )
+    rule = torchitl.bandwidth.silverman(errors[-32:]).item()
+    for loss, name in ((torchitl.ErrorEntropyLoss("silverman"), None), (nn.L1Loss(), "criterion")):
+        assert forces_logged(errors, loss, loss=name)["bandwidth"] == pytest.approx(rule)
+
+
+@pytest.mark.parametrize("dimensions", [1, 2])
+def test_a_far_cluster_and_a_lone_error_are_out_of_reach(dimensions):
+    errors = 0.3 * torch.randn(200, dimensions)
+    errors[:10] += 10
+    errors[10] -= 7
+    logged = forces_logged(errors, torchitl.ErrorEntropyLoss(0.5))
+    assert logged["out_of_reach"] == pytest.approx(11 / 200)
+
+
+def test_correntropy_reaches_out_from_zero():
+    errors = torch.tensor([[0.0], [2.0], [4.0], [5.0]])
+    assert forces_logged(errors, torchitl.CorrentropyLoss(1.0))["out_of_reach"] == 0.5
+
+
+def test_a_diverged_run_logs_nan():
+    assert math.isnan(forces_logged(torch.full((8, 1), torch.nan), torchitl.MEELoss())["entropy"])
+
+
+def von_neumann(*grams):
+    values = np.linalg.eigvalsh(np.prod(grams, 0) / len(grams[0]))
+    return -sum(value * math.log(value) for value in values if value > 1e-12)
+
+
+def gram(points, sigma):
+    points = points.detach().double().flatten(1)
+    return (-(torch.cdist(points, points) ** 2) / (2 * sigma**2)).exp().numpy()
+
+
+@pytest.mark.parametrize("labels", [False, True])
+def test_the_plane_is_that_of_the_epochs_last_samples(labels):
+    x, y = runs.samples(257)
+    y = (y > runs.OFFSET).long() + 10**9 if labels else y
+    model = nn.Sequential(nn.Linear(3, 6), nn.ReLU(inplace=True), nn.Linear(6, 1))
+    plane = InformationPlane(["model.0"], sigma=0.8, max_samples=50)
+    trainer = runs.trainer(plane)
+    trainer.fit(runs.own_module(model, lr=0), runs.loader(x, y))
+
+    of_x, of_t = gram(x[-50:], 0.8), gram(model[0](x[-50:]), 0.8)
+    of_y = (y[-50:] == y[-50:].T).numpy() if labels else gram(y[-50:], 0.8)
+    expected = {
+        "entropy": von_neumann(of_t),
+        "input_information": von_neumann(of_x) + von_neumann(of_t) - von_neumann(of_x, of_t),
+        "target_information": von_neumann(of_y) + von_neumann(of_t) - von_neumann(of_y, of_t),
+    }
+    assert plane.history["model.0"]["epoch"] == [0, 1]
+    for key, value in expected.items():
+        assert plane.history["model.0"][key] == pytest.approx([value] * 2, abs=2e-4)
+        assert trainer.callback_metrics[f"plane/model.0/{key}"] == pytest.approx(value, abs=2e-4)
+
+
+def test_the_plane_takes_dicts_of_sequences_and_layers_that_return_tuples():
+    module = runs.own_module(nn.GRU(2, 3, batch_first=True))
+    module.training_step = lambda batch: module(batch["signal"])[0].sum()
+    batches = [
+        {"signal": torch.randn(8, length, 2), "label": torch.arange(8) % 2} for length in (3, 5)
+    ]
+    plane = InformationPlane("model", input_key="signal", target_key="label")
+    runs.trainer(plane).fit(module, DataLoader(batches, None))
+    assert 0 < plane.history["model"]["target_information"][0] < math.log(2)
+    with pytest.raises(ValueError, match=r"batch\[0\].*\['signal', 'label'\].*input_key="):
+        runs.trainer(InformationPlane("model")).fit(module, DataLoader(batches, None))

@@ -1,0 +1,77 @@
+"""Checking a callback's arguments, and finding the submodules that they name."""
+
+import numbers
+from collections.abc import Iterable
+
+from torch import nn
+
+_MOST_NAMES_SHOWN = 30
+
+
+def find_module(root: nn.Module, wanted: str | nn.Module, argument: str) -> tuple[str, nn.Module]:
+    """A submodule and its name, given either. `torch.compile` does not change what names mean."""
+    modules = dict(root.named_modules(remove_duplicate=False))
+    for name, module in modules.items():
+        if module is wanted or (name and wanted in (name, plain_name(name))):
+            return name, module
+    given = repr(wanted) if isinstance(wanted, str) else f"a {type(wanted).__name__}"
+    raise ValueError(
+        f"{argument} is {given}, which is no submodule of {type(root).__name__}; "
+        f"choose from {_listed(name for name in modules if name)}"
+    )
+
+
+def find_loss(
+    root: nn.Module, wanted: str | nn.Module | None, kinds: tuple[type, ...], callback: str
+) -> nn.Module:
+    """The module that is named, or else the only one of these kinds."""
+    if wanted is not None:
+        loss = find_module(root, wanted, f"{callback}'s loss")[1]
+        return getattr(loss, "_orig_mod", loss)
+    found: dict[str, nn.Module] = {
+        name: module for name, module in root.named_modules() if isinstance(module, kinds)
+    }
+    if len(found) > 1:
+        raise ValueError(
+            f"{callback} found several losses in {type(root).__name__}: {_listed(found)}; "
+            "choose one with loss=<name>"
+        )
+    if not found:
+        raise ValueError(
+            f"{callback} found no torchitl loss that suits it in {type(root).__name__}; keep one "
+            "as an attribute, as in self.loss = torchitl.MEELoss(), or name a loss module with "
+            "loss=<name>"
+        )
+    return next(iter(found.values()))
+
+
+def check_choice(argument: str, choice: object) -> None:
+    if not isinstance(choice, (str, nn.Module, type(None))):
+        raise TypeError(f"{argument} must be a submodule or its name, got {choice!r}")
+
+
+def as_count(argument: str, value: object) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{argument} must be a whole number, got {value!r}")
+    if value < 1:
+        raise ValueError(f"{argument} must be at least 1, got {value}")
+    return int(value)
+
+
+def plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def is_compiled(root: nn.Module) -> bool:
+    """Whether `torch.compile` was applied to the LightningModule or to a part of it."""
+    marks = ("_compiler_ctx", "_orig_mod", "_compiled_call_impl")
+    return any(
+        getattr(module, mark, None) is not None for module in root.modules() for mark in marks
+    )
+
+
+def _listed(names: Iterable[str]) -> str:
+    shown = list(dict.fromkeys(map(plain_name, names)))
+    if len(shown) <= _MOST_NAMES_SHOWN:
+        return str(shown)
+    return f"{shown[:_MOST_NAMES_SHOWN]} and {len(shown) - _MOST_NAMES_SHOWN} more"

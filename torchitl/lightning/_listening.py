@@ -1,0 +1,166 @@
+"""Hearing what passes through a module in training, with no extra forward pass."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchitl.lightning._arguments import check_choice, find_loss, is_compiled
+from torchitl.lightning._packages import Callback, LightningModule, Trainer
+from torchitl.nn import CorrentropyLoss, ErrorEntropyLoss, MEELoss
+from torchitl.nn.error import paired_share
+
+ERROR_LOSSES = (MEELoss, ErrorEntropyLoss, CorrentropyLoss)
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+
+class Tap:
+    """A forward hook that keeps something of the latest call while it is open.
+
+    It holds no Trainer, which `deepcopy` of the model would clone, and `torch.compile` traces it.
+    """
+
+    def __init__(self, keep: Callable[[tuple, dict, Any], Any]) -> None:
+        self.keep, self.is_open = keep, False
+        self.heard: Any = None
+
+    def __call__(self, module: nn.Module, args: tuple, kwargs: dict, output: Any) -> None:
+        if self.is_open:
+            self.heard = self.keep(args, kwargs, output)
+
+    def close(self) -> Any:
+        heard, self.heard, self.is_open = self.heard, None, False
+        return heard
+
+
+class Recent:
+    """The latest batches that together hold `limit` samples, along the first axis."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self.count = limit, 0
+        self.batches: deque[tuple[Tensor, ...]] = deque()
+
+    def add(self, *tensors: Tensor) -> None:
+        self.batches.append(tensors)
+        self.count += len(tensors[0])
+        while self.count - len(self.batches[0][0]) >= self.limit:
+            self.count -= len(self.batches.popleft()[0])
+
+    def clear(self) -> None:
+        self.batches.clear()
+        self.count = 0
+
+
+def thinned(rows: Tensor, limit: int) -> Tensor:
+    """At most `limit` rows. They follow no period of the data, and draw no random number."""
+    if len(rows) <= limit:
+        return rows
+    steps = torch.arange(limit, dtype=torch.float64)
+    places = (steps + steps * _GOLDEN_RATIO % 1) * (len(rows) / limit)
+    return rows[places.long().to(rows.device)]
+
+
+def newest_of_ranks(ranks: list[Tensor], limit: int) -> Tensor:
+    """The last rows of the ranks' tensors, interleaved so that the newest still come last."""
+    ages = torch.cat([torch.arange(1 - len(rows), 1) / max(len(rows), 1) for rows in ranks])
+    return torch.cat(ranks)[ages.argsort(stable=True)[-limit:]]
+
+
+class ListeningCallback(Callback):
+    """Has hooks on the model during a fit, and removes them however the fit ends."""
+
+    def __init__(self) -> None:
+        self._cleanups: list[Callable[[], object]] = []
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Not in `setup`, which runs before the LightningModule's own may have built its layers.
+        if is_compiled(pl_module):
+            torch.compiler.reset()  # graphs that were compiled earlier would skip new hooks
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._release()
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._release()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._release()  # a Tuner leaves the fit without `on_fit_end`
+
+    def _tap(self, module: nn.Module, keep: Callable[[tuple, dict, Any], Any]) -> Tap:
+        tap = Tap(keep)
+        self._cleanups += [module.register_forward_hook(tap, with_kwargs=True).remove, tap.close]
+        return tap
+
+    def _release(self) -> None:
+        while self._cleanups:
+            self._cleanups.pop()()
+
+
+class ErrorCallback(ListeningCallback):
+    """Hears the errors of each training batch, from the arguments of the loss."""
+
+    def __init__(self, loss: str | nn.Module | None) -> None:
+        super().__init__()
+        check_choice("loss", loss)
+        self.loss = loss
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_fit_start(trainer, pl_module)
+        self._loss = find_loss(pl_module, self.loss, ERROR_LOSSES, type(self).__name__)
+        self._errors = self._tap(self._loss, _detached_errors)
+        self._has_listened = self._has_heard = False
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self._errors.is_open = self._has_listened = True
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        errors = self._errors.close()
+        if errors is not None:
+            self._has_heard = True
+            if errors.numel():
+                self._hear(errors)
+
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
+    ) -> None:
+        # A loss that was named, or one of several optimizers', may well come into play later.
+        is_expected = self.loss is None and pl_module.automatic_optimization
+        if is_expected and not self._has_heard and self._errors.heard is None:
+            raise ValueError(f"{self._silence()}. If it is called only later, name it with loss=")
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._has_listened and not self._has_heard:
+            warnings.warn(self._silence(), stacklevel=1)
+
+    def _hear(self, errors: Tensor) -> None:
+        raise NotImplementedError
+
+    def _silence(self) -> str:
+        return (
+            f"{type(self).__name__} listens to a {type(self._loss).__name__} that training_step "
+            "did not call; call it as loss(prediction, target), and not through .forward"
+        )
+
+
+def errors_of_call(args: tuple, kwargs: dict) -> Tensor:
+    """`target - input`, from the arguments of a loss."""
+    named = (kwargs[name] for name in ("input", "target") if name in kwargs)
+    tensors = (*args, *named)[:2]
+    if len(tensors) < 2:
+        raise TypeError("the callback needs a loss that is called as loss(input, target)")
+    input, target = paired_share(*tensors)
+    return target - input
+
+
+def _detached_errors(args: tuple, kwargs: dict, output: Any) -> Tensor:
+    with torch.no_grad():
+        return errors_of_call(args, kwargs)

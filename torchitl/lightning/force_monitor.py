@@ -1,0 +1,166 @@
+"""Watching the training errors as particles that attract each other."""
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from torchitl import functional
+from torchitl._order import sort_values
+from torchitl.functional._sigma import Sigma, checked_sigma, resolve_sigma
+from torchitl.functional.error import ErrorScale, kernel_width, per_output
+from torchitl.kernels import log_kernel_field
+from torchitl.lightning._arguments import as_count
+from torchitl.lightning._figures import FigureSchedule
+from torchitl.lightning._listening import ErrorCallback, Recent, newest_of_ranks, thinned
+from torchitl.lightning._packages import LightningModule, Trainer
+from torchitl.lightning._ranks import from_all_ranks
+from torchitl.nn import CorrentropyLoss, ErrorEntropyLoss, MEELoss
+from torchitl.nn.error import reach_of_errors
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_REACH = 3.0  # standard deviations of the kernel, where it is down to 1%
+_SCORES = ("entropy", "potential", "bandwidth", "force_mean", "force_max", "out_of_reach")
+
+
+class ForceMonitor(ErrorCallback):
+    """Logs what the loss's kernel makes of each epoch's latest training errors e.
+
+        forces/entropy        H2 = -log V
+        forces/potential      V = mean_ij G(e_i - e_j; 2σ²)
+        forces/bandwidth      σ
+        forces/force_mean     mean |F_i|, of the `information_forces`
+        forces/force_max      max |F_i|
+        forces/out_of_reach   the share of errors that the kernel no longer ties to the bulk
+
+    An error is out of reach beyond a gap of three kernel widths, 3√2 σ, from the densest part of
+    the errors, even if it has company there; for `CorrentropyLoss`, beyond 3σ from 0. Several
+    outputs are taken as the loss takes them: jointly, or one by one and averaged. TensorBoard also
+    gets a figure of the first output's field and forces.
+
+    Args:
+        loss: The module that is called as `loss(prediction, target)`, or its name. By default,
+            the only torchitl loss on errors.
+        sigma: By default the loss's own, or Silverman's for a loss that has none.
+        max_samples: How many errors to keep, from all ranks together.
+        figure_every_n_epochs: By default there is one figure, when training ends.
+        prefix: Of the logged names.
+
+    Example:
+        >>> ForceMonitor("criterion", max_samples=512).max_samples
+        512
+    """
+
+    def __init__(
+        self,
+        loss: str | nn.Module | None = None,
+        *,
+        sigma: Sigma | None = None,
+        max_samples: int = 2048,
+        figure_every_n_epochs: int | None = None,
+        prefix: str = "forces",
+    ) -> None:
+        super().__init__(loss)
+        self.sigma = None if sigma is None else checked_sigma("sigma", sigma)
+        self.max_samples, self.prefix = as_count("max_samples", max_samples), prefix
+        self._figures = FigureSchedule(f"{prefix}/field", figure_every_n_epochs)
+        self._recent = Recent(self.max_samples)
+        self._pictured: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def state_key(self) -> str:
+        return f"ForceMonitor{[self.prefix]}"
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_fit_start(trainer, pl_module)
+        self._recent.clear()
+        self._pictured = None
+
+    @torch.no_grad()
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        batches = [rows for (rows,) in self._recent.batches]
+        self._recent.clear()
+        own = (torch.cat(batches).cpu(), max(map(len, batches))) if batches else None
+        ranks = [each for each in from_all_ranks(trainer, own) if each is not None]
+        if not ranks:
+            return
+        rows, batch_sizes = zip(*ranks, strict=True)
+        errors = newest_of_ranks(list(rows), self.max_samples).to(pl_module.device)
+        errors = errors[errors.isfinite().all(1)]
+        scores = dict.fromkeys(_SCORES, math.nan)
+        if len(errors):
+            is_global = getattr(self._loss, "global_batch", False)
+            scores = self._scores(errors, sum(batch_sizes) if is_global else max(batch_sizes))
+        for name, score in scores.items():
+            pl_module.log(f"{self.prefix}/{name}", score, sync_dist=True)
+        self._figures.on_epoch_end(trainer, self._draw)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_end(trainer, pl_module)
+        self._figures.on_train_end(trainer, self._draw)
+
+    def _hear(self, errors: Tensor) -> None:
+        axis = self._loss.output_dim if isinstance(self._loss, MEELoss) else -1
+        self._recent.add(thinned(per_output(errors, axis).T, self.max_samples))
+
+    def _scores(self, errors: Tensor, batch_size: int) -> dict[str, float]:
+        """Of errors shaped (N, K)."""
+        is_joint = isinstance(self._loss, ErrorEntropyLoss)
+        sets = errors[None] if is_joint else errors.T[..., None]
+        # A rule's width depends on the number of samples, so it sees as many as the loss does.
+        widths = self._widths(errors[-batch_size:])
+        sigma = widths[None, None] if is_joint else widths[:, None, None]
+        self._pictured = errors[:, 0].cpu(), widths[0].cpu()
+
+        entropy = functional.quadratic_entropy(sets, sigma)
+        forces = functional.information_forces(sets, sigma).norm(dim=-1)
+        if isinstance(self._loss, CorrentropyLoss):
+            lost = errors.abs() > _REACH * widths
+        else:
+            lost = _cut_off(sets, sigma)
+        potential = (-entropy).exp()
+        means = [each.mean() for each in (entropy, potential, widths, forces)]
+        scores = torch.stack([*means, forces.max(), lost.to(errors.dtype).mean()])
+        return dict(zip(_SCORES, scores.tolist(), strict=True))
+
+    def _widths(self, errors: Tensor) -> Tensor:
+        """Each output's σ, (K,)."""
+        loss = self._loss
+        sigma = getattr(loss, "sigma", None) if self.sigma is None else self.sigma
+        if isinstance(loss, MEELoss):
+            width = kernel_width(errors.T, sigma, loss.width, ErrorScale.of(errors.T))
+        else:
+            fallback = reach_of_errors if isinstance(loss, CorrentropyLoss) else "silverman"
+            width = resolve_sigma("sigma", fallback if sigma is None else sigma, [errors], [None])
+        widths = torch.as_tensor(width, dtype=errors.dtype, device=errors.device).detach()
+        if not isinstance(loss, MEELoss) and widths.ndim > 2:  # one for each set of a batch
+            widths = widths.flatten(0, -2).mean(0)
+        return widths.flatten().expand(errors.shape[1])
+
+    def _draw(self, ax: "Axes") -> None:
+        from torchitl import plot
+
+        if self._pictured is not None:
+            plot.potential_field(*self._pictured, ax=ax).set_xlabel("training error")
+
+
+def _cut_off(sets: Tensor, sigma: Tensor) -> Tensor:
+    """Which samples of (K, N, d) no chain of neighbours ties to the densest one, (K, N)."""
+    count, reach = sets.shape[1], _REACH * math.sqrt(2)
+    # Each sample's kernel with itself is 1.
+    neighbours = log_kernel_field(sets, None, sigma).exp() * count - 1
+    densest = sets.take_along_dim(neighbours.argmax(1)[:, None, None], 1)
+    offsets = (sets - densest) / sigma
+    distances = offsets.norm(dim=-1)
+    # A gap between distances is a gap in space. On a line, each side has gaps of its own.
+    is_left = offsets[..., 0] < 0
+    sides = [distances * is_left, distances * ~is_left] if sets.shape[2] == 1 else [distances]
+    lost = (neighbours < math.exp(-(_REACH**2) / 2)) & (distances > 0)
+    for side in sides:
+        ordered = sort_values(side)
+        edge = ordered[:, :-1].where(ordered.diff() > reach, math.inf)
+        lost |= side > torch.nn.functional.pad(edge, (0, 1), value=math.inf).amin(1, keepdim=True)
+    return lost

@@ -1,0 +1,148 @@
+"""A LightningModule that fits any network to (x, y) batches."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchitl._inputs import as_positive, check_tensor, paired
+from torchitl.lightning._loss_record import rebuild_loss, record_loss
+from torchitl.lightning._packages import PACKAGES, LightningModule
+from torchitl.lightning._ranks import from_all_ranks
+from torchitl.nn import MEELoss
+
+_LOSS_KEY = "torchitl_loss"
+
+
+class MEERegressor(LightningModule):
+    """Trains `model` with Adam on `(x, y)` batches, under either Lightning package's Trainer.
+
+    It logs `train_loss`, `val_loss`, `val_mae` and `val_rmse` per epoch, and the same with `test_`.
+    Reload it with `MEERegressor.load_from_checkpoint(path, model=...)`.
+
+    Args:
+        model: Any network. It is kept as `.model`.
+        loss: A module called as `loss(prediction, y)`. By default, `MEELoss()`.
+        lr: Adam's learning rate.
+
+    Shape:
+        `model(x)` and y have the same shape, apart from axes of size 1.
+
+    Example:
+        >>> regressor = MEERegressor(torch.nn.Linear(3, 1), lr=0.01)
+        >>> regressor(torch.zeros(5, 3)).shape
+        torch.Size([5, 1])
+    """
+
+    def __init__(self, model: nn.Module, loss: nn.Module | None = None, lr: float = 1e-3) -> None:
+        super().__init__()
+        self.model = model
+        self.loss = MEELoss() if loss is None else loss
+        for name, module in (("model", self.model), ("loss", self.loss)):
+            if not isinstance(module, nn.Module):
+                raise TypeError(f"{name} must be an nn.Module instance, got {module!r}")
+        self.lr = lr = as_positive("lr", lr)
+        self._loss_was_given = loss is not None
+        self._sums: dict[int, Tensor] = {}  # by dataloader
+
+        # Modules would be pickled into the checkpoint. A LightningCLI has plain data in their
+        # place, which only its own package knows of.
+        for package in PACKAGES:
+            package.LightningModule.save_hyperparameters(self, ignore=["model", "loss"])
+            if "_instantiator" in self.hparams:
+                package.LightningModule.save_hyperparameters(self)
+                # `load_from_checkpoint` trusts only that of the package that is always installed.
+                self.hparams["_instantiator"] = "pytorch_lightning.cli.instantiate_module"
+                break
+
+    def forward(self, x: Any) -> Tensor:
+        return self.model(x)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), lr=self.lr)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        prediction, target = self._prediction_and_target(batch)
+        loss = self._scalar_loss(prediction, target)
+        self.log(
+            "train_loss",
+            loss,
+            on_step=False,
+            on_epoch=True,
+            prog_bar=True,
+            sync_dist=True,
+            batch_size=len(target),
+        )
+        return loss
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        prediction, target = self._prediction_and_target(batch)
+        loss = self._scalar_loss(prediction, target)
+        errors = torch.sub(*paired(prediction=prediction, target=target))
+        means = [errors.new_ones(()), loss, errors.abs().mean(), errors.square().mean()]
+        sums = torch.stack(means) * errors.numel()
+        self._sums[dataloader_idx] = self._sums.get(dataloader_idx, 0) + sums
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.validation_step(batch, batch_idx, dataloader_idx)
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        return self(batch[0] if isinstance(batch, (tuple, list)) else batch)
+
+    def on_validation_start(self) -> None:
+        self._sums = {}
+
+    def on_test_start(self) -> None:
+        self._sums = {}
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_scores("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_scores("test")
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_LOSS_KEY] = record_loss(self.loss)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # A Trainer that resumes was handed a finished module, and that one's loss stands.
+        if not self._loss_was_given and self._trainer is None and _LOSS_KEY in checkpoint:
+            self.loss = rebuild_loss(checkpoint[_LOSS_KEY])
+
+    def _prediction_and_target(self, batch: Any) -> tuple[Tensor, Tensor]:
+        if not isinstance(batch, (tuple, list)) or len(batch) != 2:
+            length = f" of {len(batch)}" if isinstance(batch, (tuple, list)) else ""
+            raise TypeError(f"a batch must be a pair (x, y), got a {type(batch).__name__}{length}")
+        prediction, target = self(batch[0]), batch[1]
+        check_tensor("the model's output", prediction)
+        check_tensor("y", target)
+        if prediction.shape != target.shape:
+            # torch's own losses would broadcast (N, 1) against (N,), and learn the mean.
+            if prediction.squeeze().shape != target.squeeze().shape:
+                raise ValueError(
+                    "the model's output and y must have the same shape, "
+                    f"got {tuple(prediction.shape)} and {tuple(target.shape)}"
+                )
+            prediction = prediction.reshape(target.shape)
+        return prediction, target
+
+    def _scalar_loss(self, prediction: Tensor, target: Tensor) -> Tensor:
+        loss: Tensor = self.loss(prediction, target)
+        return loss.mean() if loss.ndim else loss
+
+    def _log_scores(self, stage: str) -> None:
+        """Scores of the whole epoch: the mean of the batches' RMSEs would be too low."""
+        ranks = from_all_ranks(self.trainer, {key: sums.cpu() for key, sums in self._sums.items()})
+        loaders = sorted({key for rank in ranks for key in rank})
+        for loader in loaders:
+            count, *sums = torch.stack([rank[loader] for rank in ranks if loader in rank]).sum(0)
+            loss, mae, mse = (float(each / count) for each in sums)
+            suffix = f"/dataloader_idx_{loader}" if len(loaders) > 1 else ""
+            for name, score in (("loss", loss), ("mae", mae), ("rmse", mse**0.5)):
+                self.log(
+                    f"{stage}_{name}{suffix}",
+                    score,
+                    prog_bar=name == "mae",
+                    sync_dist=True,
+                    add_dataloader_idx=False,
+                )
