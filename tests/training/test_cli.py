@@ -1,0 +1,123 @@
+"""scripts/train.py and the files in configs/."""
+
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from torchitl.lightning import MEERegressor
+from torchitl.lightning.toy import NoisyRegression
+
+ROOT = Path(__file__).parents[2]
+SCRIPT = ROOT / "scripts" / "train.py"
+CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
+MEE = ROOT / "configs" / "mee.yaml"
+SHORT = [
+    "--trainer.logger=false",
+    "--trainer.enable_progress_bar=false",
+    "--trainer.accelerator=cpu",
+]
+OWN_CLASSES = """
+import torch, torchitl, {package} as pl
+
+class Net(pl.LightningModule):
+    def __init__(self, lr: float):
+        super().__init__()
+        self.lr, self.layer, self.loss = lr, torch.nn.Linear(1, 1), torchitl.MEELoss()
+    def training_step(self, batch):
+        return self.loss(self.layer(batch[0]), batch[1])
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.lr)
+
+class Data(pl.LightningDataModule):
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader([(torch.zeros(1), torch.full((1,), 9.0))] * 4, 2)
+"""
+OWN_CONFIG = """
+model: {{class_path: {module}.Net, init_args: {{lr: 1e-3}}}}
+trainer:
+  max_epochs: 1
+  callbacks: [BiasCorrection, ModelCheckpoint]
+"""
+
+
+@pytest.fixture
+def train(monkeypatch):
+    """Runs the script in this process, which saves its imports, and undoes its side effects."""
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", [str(SCRIPT), *map(str, arguments), *SHORT])
+        runpy.run_path(str(SCRIPT), run_name="__main__")
+        next(Path().rglob("config.yaml")).unlink()  # without a logger, runs share one folder
+
+    return run
+
+
+def newest_checkpoint():
+    return max(Path().rglob("*.ckpt"), key=lambda path: path.stat().st_mtime_ns)
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
+def test_every_config_learns_and_reloads_from_its_checkpoint_alone(train, config):
+    arguments = ["fit", "--config", config, "--trainer.max_epochs=8"]
+    if "devices" in config.read_text():
+        loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+        command = [sys.executable, SCRIPT, *arguments, *SHORT]
+        subprocess.run(command, check=True, timeout=300, env=os.environ | loopback)
+    else:
+        train(*arguments)
+    module = MEERegressor.load_from_checkpoint(newest_checkpoint(), weights_only=True)
+    x, y = NoisyRegression().test_set.tensors
+    assert (y - module(x)).abs().mean() < 0.6 * (y - y.mean()).abs().mean()
+    assert module.lr == 3e-3
+
+
+def test_a_windows_file_gives_the_same_model(train):
+    Path("windows.yaml").write_text(MEE.read_text(), encoding="utf-8-sig", newline="\r\n")
+    states = []
+    for config in (MEE, "windows.yaml"):
+        train("fit", "--config", config, "--trainer.max_epochs=1")
+        states.append(torch.load(newest_checkpoint())["state_dict"])
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def test_own_classes_of_either_package_are_found(train, package):
+    module = "own_" + package.__name__.replace(".", "_")
+    Path(f"{module}.py").write_text(OWN_CLASSES.format(package=package.__name__))
+    Path("own.yaml").write_text(OWN_CONFIG.format(module=module))
+    train("fit", "--config=own.yaml", "--data", f"{module}.Data")
+    assert torch.load(newest_checkpoint())["state_dict"]["layer.bias"] == pytest.approx(9)
+
+    # The regressor follows the package of the user's DataModule.
+    Path("own.yaml").write_text(
+        "model: {class_path: MEERegressor, init_args: {model: "
+        "{class_path: torch.nn.Linear, init_args: {in_features: 1, out_features: 1}}}}"
+    )
+    train("fit", "--config=own.yaml", "--data", f"{module}.Data", "--trainer.max_epochs=1")
+    assert MEERegressor.load_from_checkpoint(newest_checkpoint()).model.in_features == 1
+    given = torch.nn.Linear(1, 1)
+    assert MEERegressor.load_from_checkpoint(newest_checkpoint(), model=given).model is given
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "named"),
+    [
+        ("max_epochs", "max_epoch", "max_epoch"),
+        ("sizes:", "size:", "size"),
+        ("lr: 3e-3", "lr: fast", "lr"),
+        ("noise: two_peaks", "noise: twopeaks", "twopeaks"),
+        ("torchitl.MEELoss", "torchitl.MeeLoss", "MeeLoss"),
+        ("torchitl.MEELoss", "torchitl.MEELoss\n      init_args: {tail: [1]}", "tail"),
+    ],
+)
+def test_a_mistake_is_refused_by_name(train, capsys, right, wrong, named):
+    Path("wrong.yaml").write_text(MEE.read_text().replace(right, wrong))
+    with pytest.raises(SystemExit, match="2"):
+        train("fit", "--config", "wrong.yaml")
+    assert named in capsys.readouterr().err.split("error:")[1]
