@@ -31,6 +31,7 @@ def _wide_tiles():
     return {
         f"{_GPU}.fused._tile": lambda x, order: fused.Tile(128, 64, 1),
         f"{_GPU}.exact._tile": exact_tile,
+        f"{_GPU}.products._CHUNK": 128,
         f"{_GPU}.products._REVIEW_ROWS": 128,
         f"{_GPU}.series._POINTS": 128,
         f"{_GPU}.series._ADDING_PROGRAMS": 1,

@@ -73,7 +73,7 @@ def _step(x, y):
     return _flat(value.detach(), {"x": torch.autograd.grad(value, x)[0]})
 
 
-USUAL_SHAPES = [(4096, 1), (4096, 3), (64, 256, 2), (1024, 64), (256, 512)]
+USUAL_SHAPES = [(4096, 1), (4096, 3), (32, 256, 2), (1024, 64), (256, 512)]
 ON_CUDA = [(backend, shape) for backend in BACKENDS for shape in USUAL_SHAPES]
 ON_CUDA += [("triton", (100_000, 1)), ("triton", (4096, 512))] * RUNS_TRITON
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchitl.kernels.gpu.job import Job, Sums
 from torchitl.kernels.gpu.launch import blocks, launch, own_rows, power_of_two_from
-from torchitl.kernels.gpu.products import Standardised, stands_clear
+from torchitl.kernels.gpu.products import Standardised, settle
 from torchitl.kernels.matmul import MAX_SQUARED_NORM
 from torchitl.kernels.pairs import MAX_EXPONENT
 
@@ -31,7 +31,7 @@ class Tile(NamedTuple):
 
 def _tile(dimensions: int, products: bool) -> Tile:
     if products:
-        return Tile(32, 64, 16)
+        return Tile(32, 32, 16)
     chunk = min(16, power_of_two_from(dimensions))
     return Tile(8, min(128, 256 // chunk), chunk)
 
@@ -81,7 +81,7 @@ def _launch(
         D=dimensions, WIDTHS=job.sigma.shape[2],
         SYMMETRIC=job.symmetric, LEAVE_ONE_OUT=job.leave_one_out,
         MAX_NORM=MAX_SQUARED_NORM[job.x.dtype], MIN_SHARE=_MIN_SHARE[job.x.dtype],
-        ROWS=tile.rows, COLUMNS=tile.columns, CHUNK=tile.chunk, num_warps=4, num_stages=2,
+        ROWS=tile.rows, COLUMNS=tile.columns, CHUNK=tile.chunk, num_warps=8, num_stages=2,
         enable_fp_fusion=False,  # the transposed pairs must round their exponents alike
     )  # fmt: skip
 
@@ -170,13 +170,11 @@ def _sum_in_float64(
         terms = tl.exp(tl.where(exponents > _MAX_EXPONENT, _MAX_EXPONENT, exponents))  # keeps NaN
         if weights is not None:
             terms *= shares
-        mass = tl.sum(terms, 1)
-        total = total * rescale + mass
+        total = total * rescale + tl.sum(terms, 1)
         if PRODUCTS:
             if SYMMETRIC:
                 terms = tl.where(diagonal, 0.0, terms)
-                mass = tl.sum(terms, 1)
-            others = others * rescale + mass
+            others = others * rescale + tl.sum(terms, 1)
 
         if first is not None:
             # The moments of many dimensions fit no registers, so they are added up in memory.
@@ -184,11 +182,10 @@ def _sum_in_float64(
             for base in range(0, D, CHUNK):
                 k = base + tl.arange(0, CHUNK)
                 if PRODUCTS:
-                    points, partner = _chunk(own, active, k, D), _chunk(theirs, present, k, D)
-                    pull = tl.dot(terms, partner)
-                    once = mass[:, None] * points - pull
+                    partner = _chunk(theirs, present, k, D)
+                    once = tl.dot(terms, partner)
                     if second is not None:
-                        twice = (once - pull) * points + tl.dot(terms, partner * partner)
+                        twice = tl.dot(terms, partner * partner)
                 else:
                     gaps = _gaps(own, theirs, sigma, active, present, k, D, WIDTHS)
                     once = tl.sum(terms[:, :, None] * gaps, 1)
@@ -205,11 +202,8 @@ def _sum_in_float64(
     if PRODUCTS:
         settled = norms + reference + tl.max(largest_offsets) <= MAX_NORM
         settled &= total == total  # not NaN
-        least = MIN_SHARE * tl.abs(others)
         if first is not None:
-            settled &= stands_clear(first + row_at * D, active, least * tl.sqrt(norms), D, CHUNK)
-        if second is not None:
-            settled &= stands_clear(second + row_at * D, active, least * norms, D, CHUNK)
+            settled &= settle(x, first, second, row_at, active, others, norms, MIN_SHARE, D, CHUNK)
         tl.debug_barrier()
         tl.store(doubtful + row_at, ~settled, active)
 

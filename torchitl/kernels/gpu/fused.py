@@ -20,8 +20,8 @@ MAX_DIMENSIONS = 16  # beyond it, a row's coordinates and moments outgrow a thre
 _WARP = 32
 _PROGRAMS = 2**14  # several waves on the largest cards
 _MIN_SPAN = 512  # columns; a set up to this size takes a single launch
-# Columns whose terms are added up in the points' own precision. Equal terms all round the same
-# way, so a longer run would show in float32.
+# Columns whose terms are added up in float32 before they join a float64 total. Equal terms all
+# round the same way, so a longer run would show.
 _RUN = tl.constexpr(128)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _EXPONENT_BITS = tl.constexpr(0x7FF << 52)
@@ -35,10 +35,14 @@ class Tile(NamedTuple):
 
 def _tile(x: Tensor, order: int) -> Tile:
     """As many rows as the registers hold, since a thread's rows share each load of a column."""
-    words = x.shape[2] * x.element_size() // 4
-    per_thread = 4 if words * (order + 1) <= 12 else 2 if words * (order + 1) <= 32 else 1
-    rows = min(per_thread * _WARP, max(_WARP, power_of_two_from(x.shape[1])))
-    return Tile(rows, 1, 8 if words <= 4 else 4 if words <= 8 else 2)
+    _, count, dimensions = x.shape
+    words = x.element_size() // 4
+    size = (dimensions * (order + 1) + 1) * words  # of a row's coordinates and sums
+    per_thread = 4 if size * words <= 10 else 2 if size <= 33 else 1
+    unroll = 8 if dimensions <= 4 else 4 if dimensions <= 8 else 2
+    return Tile(
+        min(per_thread, power_of_two_from(blocks(count, _WARP))) * _WARP, 1, unroll // words
+    )
 
 
 def fused_sums(job: Job, order: int, dtype: torch.dtype, only: Tensor | None = None) -> Sums:
@@ -106,17 +110,14 @@ def _sum_in_registers(
         point = tl.load(x + (which * count + rows) * D + k, inside, 0.0)
         points += (point * scales[0] if WIDTHS == 1 else point,)
 
-    totals: tl.tuple = ()
-    for _ in tl.static_range(1 + ORDER * D):
-        totals += (tl.full((1, ROWS), 0, tl.float64),)
+    SLOTS: tl.constexpr = 1 + ORDER * D
+    totals = _zeros(SLOTS, COLUMNS, ROWS, tl.float64)
     begin = tl.program_id(1) * span
     end = tl.minimum(begin + span, partners)
     steps = tl.arange(0, COLUMNS)[:, None]
     for run in range(begin, end, _RUN):
         columns, length = which * partners + run, tl.minimum(end - run, _RUN)
-        sums: tl.tuple = ()
-        for _ in tl.static_range(1 + ORDER * D):
-            sums += (tl.full((COLUMNS, ROWS), 0, dtype),)
+        sums = totals if dtype == tl.float64 else _zeros(SLOTS, COLUMNS, ROWS, dtype)
         for start in tl.range(0, length, COLUMNS, loop_unroll_factor=UNROLL):
             at = columns + start + steps
             present = (start + steps < length) | (COLUMNS == 1)
@@ -136,15 +137,16 @@ def _sum_in_registers(
             if weights is not None:
                 terms *= tl.load(weights + at, present, 0.0)
             sums = _add_terms(sums, terms, gaps, D, ORDER)
-        totals = _add_run(totals, sums, 1 + ORDER * D)
+        totals = sums if dtype == tl.float64 else _add_run(totals, sums, SLOTS)
 
     results = (tl.program_id(1).to(tl.int64) * sets + which) * count + rows
-    tl.store(zeroth + results, totals[0], inside)
+    tl.store(zeroth + results, tl.sum(totals[0], 0)[None, :], inside)
     for k in tl.static_range(D):
         if ORDER > 0:
-            tl.store(first + results * D + k, totals[1 + k] * rest, inside)
+            tl.store(first + results * D + k, tl.sum(totals[1 + k], 0)[None, :] * rest, inside)
         if ORDER > 1:
-            tl.store(second + results * D + k, totals[1 + D + k] * rest * rest, inside)
+            moment = tl.sum(totals[1 + D + k], 0)[None, :]
+            tl.store(second + results * D + k, moment * rest * rest, inside)
 
 
 @triton.jit
@@ -162,5 +164,15 @@ def _add_terms(
 def _add_run(totals: tl.tuple, sums: tl.tuple, SLOTS: tl.constexpr) -> tl.tuple:
     updated: tl.tuple = ()
     for slot in tl.static_range(SLOTS):
-        updated += (totals[slot] + tl.sum(sums[slot].to(tl.float64), 0, keep_dims=True),)
+        updated += (totals[slot] + sums[slot],)
     return updated
+
+
+@triton.jit
+def _zeros(
+    SLOTS: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, dtype: tl.constexpr
+) -> tl.tuple:
+    zeros: tl.tuple = ()
+    for _ in tl.static_range(SLOTS):
+        zeros += (tl.full((COLUMNS, ROWS), 0, dtype),)
+    return zeros

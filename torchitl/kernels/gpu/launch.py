@@ -10,6 +10,11 @@ from torch import Tensor
 # Triton chooses between compiler and interpreter when a kernel is defined, which is on import.
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
+_DEFAULTS = {
+    "enable_fp_fusion": True,  # Triton's own default is due to change
+    "maxnreg": 255,  # left to itself, the assembler spills a little to fit one more warp
+}
+
 
 def check_device(tensor: Tensor) -> None:
     if not (tensor.is_cuda or (tensor.is_cpu and INTERPRETED)):
@@ -21,9 +26,8 @@ def check_device(tensor: Tensor) -> None:
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     """Run a kernel on the device of its first argument, which need not be the current one."""
-    options.setdefault("enable_fp_fusion", True)  # Triton's own default is due to change
     with torch.cuda.device_of(arguments[0]):
-        kernel[grid](*arguments, **options)
+        kernel[grid](*arguments, **_DEFAULTS | options)
 
 
 def blocks(count: int, size: int) -> int:

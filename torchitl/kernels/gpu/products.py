@@ -19,7 +19,7 @@ from torchitl.kernels.matmul import robust_centre
 
 _ROWS = 128
 _COLUMNS = 64
-_CHUNK = 32  # coordinates
+_CHUNK = 16  # coordinates; 32 spill on sm_80
 _REVIEW_ROWS = 32
 _PROGRAMS = 256  # each fills a multiprocessor
 _MAX_FLOAT32_SPAN = 2**16  # columns whose pull may be added up in float32
@@ -115,9 +115,9 @@ def _evens_first(tile: tl.tensor) -> tl.tensor:
 def _split_dot(high: tl.tensor, low: tl.tensor, factor: tl.tensor, plane: tl.tensor) -> tl.tensor:
     """The product with a split factor in memory. Matrix units truncate as they add, so the small
     parts go first, and the caller adds up the results with ordinary rounding."""
-    other_high, other_low = tl.load(factor), tl.load(factor + plane)
-    product = tl.dot(low, other_high, input_precision="tf32")
-    product = tl.dot(high, other_low, product, input_precision="tf32")
+    product = tl.dot(high, tl.load(factor + plane), input_precision="tf32")
+    other_high = tl.load(factor)
+    product = tl.dot(low, other_high, product, input_precision="tf32")
     return tl.dot(high, other_high, product, input_precision="tf32")
 
 
@@ -223,7 +223,9 @@ def _sum_products(
             high, low = _split(_evens_first(terms))
             for base in range(0, DEPTH, CHUNK):
                 factor = y_transposed + ((2 * which * DEPTH + base) * y_padded + start)
-                pull = _split_dot(high, low, factor + (k[None, :] * y_padded + steps[:, None]), y_plane)
+                pull = _split_dot(
+                    high, low, factor + (k[None, :] * y_padded + steps[:, None]), y_plane
+                )
                 at = pulls + (corner * D + base) + (local[:, None] * D + k[None, :])
                 valid = inside[:, None] & (base + k < D)[None, :]
                 tl.store(at, tl.where(start > begin, tl.load(at, valid), 0.0) + pull, valid)
@@ -251,14 +253,7 @@ def _review(
     mass, squared = tl.load(zeroth + row_at, inside, 0.0), tl.load(norms + row_at, inside, 0.0)
     settled = (squared <= _MAX_NORM) & (tl.abs(mass) < math.inf)
     if first is not None:
-        for base in range(0, D, CHUNK):
-            k = base + tl.arange(0, CHUNK)[None, :]
-            at, valid = row_at[:, None] * D + k, inside[:, None] & (k < D)
-            moments = mass[:, None] * tl.load(points + at, valid) - tl.load(first + at, valid)
-            tl.store(first + at, moments, valid)
-        tl.debug_barrier()
-        least = tl.abs(mass) * tl.sqrt(squared) * _MIN_SHARE
-        settled &= stands_clear(first + row_at * D, inside, least, D, CHUNK)
+        settled &= settle(points, first, None, row_at, inside, mass, squared, _MIN_SHARE, D, CHUNK)
     if DIAGONAL:
         mass += 1.0 if weights is None else tl.load(weights + row_at, inside, 0.0)
     tl.debug_barrier()
@@ -267,14 +262,35 @@ def _review(
 
 
 @triton.jit
-def stands_clear(
-    moments: tl.tensor, valid: tl.tensor, least: tl.tensor, D: tl.constexpr, CHUNK: tl.constexpr
+def settle(
+    points: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    row_at: tl.tensor,
+    active: tl.tensor,
+    mass: tl.tensor,
+    norms: tl.tensor,
+    MIN_SHARE: tl.constexpr,
+    D: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> tl.tensor:
-    """Whether the norm of each row's moments reaches `least`. Ties and near ties fail here, as
-    they add to both terms of `z_i Σ c_ij - Σ c_ij z_j` and hardly to the difference."""
-    squares = tl.full((moments.shape[0], CHUNK), 0, tl.float64)
+    """Turn Σ c_ij z_j and Σ c_ij z_j² into moments, in place, and say which rows keep a share of
+    the terms that cancel. Ties and near ties fail here: they add to the terms, and pull nothing."""
+    once_squared = tl.full((row_at.shape[0], CHUNK), 0, tl.float64)
+    twice_squared = once_squared
     for base in range(0, D, CHUNK):
         k = base + tl.arange(0, CHUNK)[None, :]
-        values = tl.load(moments[:, None] + k, valid[:, None] & (k < D), 0.0)
-        squares += values * values
-    return tl.sqrt(tl.sum(squares, 1)) >= least
+        at, valid = row_at[:, None] * D + k, active[:, None] & (k < D)
+        z, pull = tl.load(points + at, valid, 0.0), tl.load(first + at, valid, 0.0)
+        once = mass[:, None] * z - pull
+        tl.store(first + at, once, valid)
+        once_squared += once * once
+        if second is not None:
+            twice = (once - pull) * z + tl.load(second + at, valid, 0.0)
+            tl.store(second + at, twice, valid)
+            twice_squared += twice * twice
+    least = tl.abs(mass) * MIN_SHARE
+    clear = tl.sqrt(tl.sum(once_squared, 1)) >= least * tl.sqrt(norms)
+    if second is not None:
+        clear &= tl.sqrt(tl.sum(twice_squared, 1)) >= least * norms
+    return clear
