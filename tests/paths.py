@@ -47,6 +47,7 @@ def _on_all_devices(value):
 _CPU = "torchitl.kernels.cpu"
 _NO_SERIES = {"SERIES_MIN_PARTNERS": {}}
 _SERIES = {"SERIES_MIN_PARTNERS": {1: 0, 2: 0}, "SERIES_MIN_POINTS_PER_CELL": {1: 0.2, 2: 0.2}}
+_IN_TORCH = {"NUMPY_MAX_ELEMENTS": 0}
 _SMALL_TILES = {f"{_CPU}.fused._tile_size": lambda dimensions: 32}
 
 PATHS = [
@@ -69,7 +70,15 @@ PATHS = [
         },
     ),
     Path("fused", "numba", (1, 3, 19), f"{_CPU}.fused.add_moments", _NO_SERIES),
-    Path("fused-threads", "numba", (2,), f"{_CPU}.fused.thread_map", _NO_SERIES, _SMALL_TILES, 3),
+    Path(
+        "fused-threads",
+        "numba",
+        (2,),
+        f"{_CPU}.fused.thread_map",
+        _NO_SERIES | _IN_TORCH,
+        _SMALL_TILES,
+        3,
+    ),
     Path(
         "skipping",
         "numba",
@@ -79,5 +88,5 @@ PATHS = [
         _SMALL_TILES | {f"{_CPU}.tiles._MIN_SHARE_OUT_OF_REACH": -1},
     ),
     Path("series", "numba", (1, 2), f"{_CPU}.grid.gather", _SERIES),
-    Path("series-threads", "numba", (1,), f"{_CPU}.grid.gather", _SERIES, threads=2),
+    Path("series-threads", "numba", (1,), f"{_CPU}.grid.gather", _SERIES | _IN_TORCH, threads=2),
 ]

@@ -45,7 +45,9 @@ def _hessian_times_ones(measure, arguments):
     return _flat(torch.autograd.functional.vhp(function, tensors, directions)[1])
 
 
-def test_second_derivatives(measure, path, small):
+@pytest.mark.parametrize("plain", [False, True])
+def test_second_derivatives(measure, path, small, plain):
+    small = measure.arguments(2, sigma=0.625, shrink=9) if plain else small
     expected = _hessian_times_ones(measure.reference, small)
     assert_near(
         _hessian_times_ones(measure, converted(small, torch.float64, path.device)), expected, 1e-9
@@ -68,6 +70,15 @@ def test_func_grad_jvp_and_hessian(measure, small):
 
     hessian = torch.autograd.functional.hessian(lambda x: reference(x, *tensors[1:]), tensors[0])
     assert_near(func.hessian(function)(*tensors), hessian, 1e-9)
+
+
+def test_vectorised_backward_pass(measure, small):
+    function, tensors = _as_function(measure, small)
+    plain, vectorised = (
+        torch.autograd.functional.jacobian(function, tensors, vectorize=flag)
+        for flag in (False, True)
+    )
+    assert_near(_flat(vectorised), _flat(plain), 1e-10)
 
 
 @pytest.mark.parametrize("sigma", [0.7, "silverman", "median", "diffusion"])

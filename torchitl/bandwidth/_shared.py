@@ -5,10 +5,12 @@ from torch import Tensor
 
 from torchitl._inputs import as_floats, as_points, as_weights, batch_shape, result_dtype, with_batch
 
+_SHRINK = 4  # exact, and then no difference of finite samples overflows
+
 
 def detached_points(x: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The samples as (..., N, d) floats, and which of them are no padding, (..., N)."""
-    (points,) = as_floats(as_points("x", x).detach())
+    """The shrunk samples as (..., N, d) floats, and which of them are no padding, (..., N)."""
+    points = as_floats(as_points("x", x).detach())[0] / _SHRINK
     if weights is None:
         return points, None
     present = as_weights("weights", weights, points) != 0
@@ -17,12 +19,13 @@ def detached_points(x: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor |
 
 
 def as_width(width: Tensor, x: Tensor) -> Tensor:
-    """Finish a (..., 1, 1) or (..., 1, d) width for the samples `x`.
+    """Finish a (..., 1, 1) or (..., 1, d) width of the shrunk samples `x`.
 
     A constant column has no scale, so it takes the widest column's, and a constant set takes 1.
     """
-    width = width.to(result_dtype(x))
+    width = (width * _SHRINK).to(result_dtype(x))
     if width.shape[-1] > 1:
         width = torch.where(width == 0, width.amax(-1, keepdim=True), width)
-    width = width.masked_fill(width == 0, 1).clamp(min=torch.finfo(width.dtype).tiny)
+    limits = torch.finfo(width.dtype)
+    width = width.masked_fill(width == 0, 1).clamp(limits.tiny, limits.max)
     return width.reshape(width.shape[:-2]) if x.ndim == 1 and width.ndim == 2 else width

@@ -1,10 +1,13 @@
 """The width that keeps typical pairs of samples within the kernel's reach."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from torchitl._order import median_of_positive
 from torchitl.bandwidth._shared import as_width, detached_points
+from torchitl.kernels.devices import can_read
 
 _ALL_PAIRS_UP_TO = 64
 _PAIRS = _ALL_PAIRS_UP_TO * (_ALL_PAIRS_UP_TO - 1) // 2
@@ -36,7 +39,10 @@ def median(x: Tensor, *, weights: Tensor | None = None) -> Tensor:
         points = points.take_along_dim(order[..., None], -2)
         points = points.where(present[..., None] != 0, points[..., :1, :])
     extent = (points.amax(-2) - points.amin(-2)).amax(-1)[..., None, None]
-    first, second = _pairs(points, present)
+    if present is None and can_read(points):
+        first, second = _cached_pairs(points.shape[-2])
+    else:
+        first, second = _pairs(points.shape[-2], points.device, present)
     differences = _take(points, first).sub_(_take(points, second))
     if points.shape[-1] == 1:
         distances = differences.abs_().squeeze(-1)
@@ -48,9 +54,13 @@ def median(x: Tensor, *, weights: Tensor | None = None) -> Tensor:
     return as_width(torch.where(typical > 0, typical, extent) / 2, x)
 
 
-def _pairs(points: Tensor, present: Tensor | None) -> tuple[Tensor, Tensor]:
+@functools.lru_cache(maxsize=8)
+def _cached_pairs(size: int) -> tuple[Tensor, Tensor]:
+    return _pairs(size, torch.device("cpu"), None)
+
+
+def _pairs(size: int, device: torch.device, present: Tensor | None) -> tuple[Tensor, Tensor]:
     """Two indices for each pair. A pair of equal indices counts as a tie."""
-    size, device = points.shape[-2], points.device
     if present is None and size <= _ALL_PAIRS_UP_TO:
         every = torch.tril_indices(size, size, -1 if size > 1 else 0, device=device)
         return every[0], every[1]

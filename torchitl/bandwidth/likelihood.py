@@ -1,5 +1,6 @@
 """The width under which the other samples explain each sample best."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -20,11 +21,12 @@ _MAX_HALVINGS = 60
 def cross_validation(x: Tensor, *, weights: Tensor | None = None) -> Tensor:
     """The width with the best leave-one-out likelihood.
 
-        σ = argmax mean_i log mean_j G(x_i - x_j; σ²),   over j with x_j ≠ x_i
+        σ = argmax mean_i log mean_j G(x_i - x_j; σ²),   over j ≠ i
 
-    A sample's ties are left out with it, or the width would collapse to 0. Samples that lie more
-    than about four median distances from all others are not scored, or one would set the width.
-    It costs about 20 kernel sums, and waits for the device.
+    With ties this score grows without bound as σ falls to 0, so its widest peak is taken; if it
+    has none, a sample's ties are left out with it. Samples that lie more than about four median
+    distances from all others are not scored, or a single one would set the width.
+    It costs 15 to 35 kernel sums, and waits for the device.
 
     Args:
         x: Samples, (N,), (N, d) or (..., N, d).
@@ -57,11 +59,16 @@ def search(points: Tensor) -> Tensor | float:
     scored = counts * (log_fields(start) + math.log(len(points)) > _OUTLIER_LOG_FIELD)
     scored = scored / scored.sum()
 
-    def score(octaves: float) -> float:
+    def score(octaves: float, with_ties: bool = False) -> float:
         fields = log_fields(start * 2**octaves / math.sqrt(2))
+        if with_ties:
+            fields = fields.logaddexp(((counts - 1) / len(points)).log().to(fields))
         return float((fields * scored).sum()) - points.shape[1] * octaves * math.log(2)
 
-    return start * 2 ** _best(score)
+    peak = _first_peak(score, 2, 1, _MAX_HALVINGS) or 0.0
+    if tied:  # leaving a whole bin of rounded data out asks for a wider kernel than the data does
+        peak = _first_peak(functools.partial(score, with_ties=True), peak + 0.5, 0.5, 9) or peak
+    return min(start * 2**peak, torch.finfo(points.dtype).max)
 
 
 def _distinct_rows(points: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,18 +80,19 @@ def _distinct_rows(points: Tensor) -> tuple[Tensor, Tensor]:
     return points[first[order]], torch.as_tensor(counts[order], device=points.device)
 
 
-def _best(score: Callable[[float], float]) -> float:
-    """Step down by octaves until the score has fallen twice, then fit parabolas."""
-    scores = {2: score(2)}
-    best = 2
-    for octaves in range(1, -_MAX_HALVINGS, -1):
-        scores[octaves] = score(octaves)
-        best = octaves if scores[octaves] > scores[best] else best
-        if best - octaves == 2:
+def _first_peak(
+    score: Callable[[float], float], start: float, stride: float, steps: int
+) -> float | None:
+    """Step down until the score falls, and then fit parabolas. None if it never does."""
+    peak, best = start, score(start)
+    for _ in range(steps):
+        if (lower := score(peak - stride)) < best:
             break
-    peak = float(best)
-    for step in (0.5, 0.1, 0.02):
+        peak, best = peak - stride, lower
+    else:
+        return None
+    for step in (stride / 2, stride / 10, stride / 50):
         below, middle, above = (score(peak + side * step) for side in (-1, 0, 1))
         if (bend := 2 * middle - below - above) > 0:
-            peak += max(-1, min(1, step * (above - below) / (2 * bend)))
+            peak += max(-stride, min(stride, step * (above - below) / (2 * bend)))
     return peak

@@ -22,9 +22,11 @@ def log_power_mean(logs: Tensor, weights: Tensor | None, power: float) -> Tensor
     Every Rényi measure is such a mean, with `power = α - 1`. The weights sum to 1.
     """
     if power == 0:
-        return _mean(logs, weights)
+        return weighted_mean(logs, weights)
     if power == math.inf:
         return _present(logs, weights).amax(-1)
+    if power == 1:
+        return _log_mean_exp(logs, weights)
     scaled = logs * power
     if abs(power) >= 0.5:
         return _log_mean_exp(scaled, weights) / power
@@ -34,7 +36,7 @@ def log_power_mean(logs: Tensor, weights: Tensor | None, power: float) -> Tensor
     rough = _log_mean_exp(fixed, weights).detach()
     rough = rough.clamp(-_present(-fixed, weights).amax(-1), _present(fixed, weights).amax(-1))
     excess = (scaled - rough[..., None]).clamp(max=MAX_EXPONENT).expm1()
-    return (rough + _mean(excess, weights).log1p()) / power
+    return (rough + weighted_mean(excess, weights).log1p()) / power
 
 
 def sum_of_others(values: Tensor) -> Tensor:
@@ -44,7 +46,7 @@ def sum_of_others(values: Tensor) -> Tensor:
     return before + after.flip(-1)
 
 
-def _mean(values: Tensor, weights: Tensor | None) -> Tensor:
+def weighted_mean(values: Tensor, weights: Tensor | None) -> Tensor:
     return values.mean(-1) if weights is None else (values * weights).sum(-1)
 
 
@@ -56,4 +58,6 @@ def _log_mean_exp(logs: Tensor, weights: Tensor | None) -> Tensor:
     if weights is None:
         return logs.logsumexp(-1) - math.log(logs.shape[-1])
     peak = _present(logs.detach(), weights).amax(-1)
-    return _mean((logs - peak[..., None]).clamp(max=MAX_EXPONENT).exp(), weights).log() + peak
+    return (
+        weighted_mean((logs - peak[..., None]).clamp(max=MAX_EXPONENT).exp(), weights).log() + peak
+    )

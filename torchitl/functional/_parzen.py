@@ -37,10 +37,10 @@ class Parzen(NamedTuple):
         sigma, dimensions = self.sigma, self.points.shape[-1]
         if not isinstance(sigma, Tensor):
             return -dimensions * (math.log(sigma) + _LOG_2_ROOT_PI)
-        sigma = sigma.to(widest_float(sigma.device))  # hundreds of logarithms, and then exp
-        return (sigma.log().sum((-2, -1)) + sigma.shape[-1] * _LOG_2_ROOT_PI) * -(
-            dimensions // sigma.shape[-1]
-        )
+        if dimensions > 4:  # the sum of many logarithms is large, and may be an exponent
+            sigma = sigma.to(widest_float(sigma.device))
+        logs = sigma.log().sum((-2, -1))
+        return torch.rsub(logs, -dimensions * _LOG_2_ROOT_PI, alpha=dimensions // sigma.shape[-1])
 
     def log_potential(self, leave_one_out: bool = False) -> Tensor:
         """The log of the mean kernel over pairs of this set, (...)."""
@@ -160,8 +160,19 @@ def expanded(estimate: Parzen, batch: tuple[int, ...]) -> Parzen:
 
 
 def normalised(log_sum: Tensor, log_normaliser: Tensor | float) -> Tensor:
-    """Leave the log domain. In float32 the exponent's rounding would show in the result."""
-    return (log_sum.to(widest_float(log_sum.device)) + log_normaliser).exp()
+    """Leave the log domain. In float32 a large exponent's rounding would show in the result."""
+    if isinstance(log_normaliser, Tensor) or abs(log_normaliser) > 16:
+        log_sum = log_sum.to(widest_float(log_sum.device))
+    return (log_sum + log_normaliser).exp()
+
+
+def times_exp(value: Tensor, log_normaliser: Tensor | float) -> Tensor:
+    """`value * exp(log_normaliser)`, where the factor alone may be out of float32's range."""
+    if not isinstance(log_normaliser, Tensor):
+        if abs(log_normaliser) < 80:
+            return value * math.exp(log_normaliser)
+        log_normaliser = value.new_full((), log_normaliser, dtype=widest_float(value.device))
+    return value.to(widest_float(value.device)) * log_normaliser.exp()
 
 
 def per_sample(value: Tensor | float) -> Tensor | float:

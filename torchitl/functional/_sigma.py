@@ -40,7 +40,10 @@ def resolve_sigma(
     if callable(sigma):
         sigma = _apply_rule(sigma, *_pooled(sets, weights))
     if isinstance(sigma, Tensor):
-        return _as_tensor_width(name, sigma, sets[0], from_rule)
+        width = _as_tensor_width(name, sigma, sets[0], from_rule)
+        # A number spares every later step some tensor operations.
+        fixed = width.shape == (1, 1) and can_read(width) and not width.requires_grad
+        return width.item() if fixed else width
     return float(sigma) if from_rule and not math.isfinite(sigma) else as_positive(name, sigma)
 
 

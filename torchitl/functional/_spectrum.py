@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchitl.functional._eigen import eigen, eigen_for_float32
 from torchitl.functional._means import log_power_mean
 from torchitl.kernels.autograd import needs_gradient, rebuilt_gradients
 from torchitl.kernels.devices import can_read, is_transformed
@@ -39,7 +40,7 @@ def spectral_entropy(matrix: Tensor, alpha: float, precision: Precision) -> Tens
 class _Spectrum(NamedTuple):
     values: Tensor  # (..., N), ascending. Those that rounding cannot tell from 0 are 0.
     floor: Tensor  # (..., 1): the size of that rounding
-    vectors: Tensor
+    vectors: Tensor  # of the largest eigenvalues, if not of all
     alpha: float
 
     @classmethod
@@ -51,12 +52,10 @@ class _Spectrum(NamedTuple):
         # The solver raises on NaN, which must reach the result instead.
         readable = can_read(matrix)
         solved = matrix if readable and size.isfinite().all() else matrix.nan_to_num(0, 0, 0)
-        if readable and precision.result == torch.float32:
-            solved = _as_float32_if_enough(solved, alpha)
-        if vectors:
-            values, basis = torch.linalg.eigh(solved)
-        else:
-            values = basis = torch.linalg.eigvalsh(solved)
+        shortcuts = readable and precision.result == torch.float32
+        values, basis = (
+            eigen_for_float32(solved, alpha, vectors) if shortcuts else eigen(solved, vectors)
+        )
         entries = torch.finfo(precision.entries).eps
         floor = size * (2 * entries / math.sqrt(count) + 8 * torch.finfo(matrix.dtype).eps)
         indefinite = values[..., :1] < -size * math.sqrt(
@@ -108,27 +107,6 @@ class _Spectrum(NamedTuple):
         return bends.masked_fill(own | (middles == 0), 0)
 
 
-def _as_float32_if_enough(matrix: Tensor, alpha: float) -> Tensor:
-    """A float32 solver is twice as fast, but blurs eigenvalues below 1e-7 of the largest.
-
-    The gradient stays within 1e-5 if the matrix is near neither the identity nor all ones, and
-    small eigenvalues either count for little or do not occur.
-    """
-    count = matrix.shape[-1]
-    if alpha < 1 or count < 64:
-        return matrix
-    row_sums = matrix.sum(-1)
-    neighbours = row_sums.sum(-1) / matrix.diagonal(0, -2, -1).sum(-1)
-    if not ((neighbours >= 2) & (neighbours <= count / 2)).all():
-        return matrix
-    single = matrix.float()
-    if alpha >= 1.5:
-        return single if alpha <= 8 else matrix
-    lowered = single.clone()
-    lowered.diagonal(0, -2, -1).sub_(5e-5 * row_sums.amax(-1, keepdim=True))
-    return matrix if torch.linalg.cholesky_ex(lowered).info.any() else single
-
-
 class _SpectralEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matrix: Tensor, alpha: float, precision: Precision) -> Tensor:
@@ -145,9 +123,12 @@ class _SpectralEntropy(torch.autograd.Function):
             return rebuilt_gradients(ctx, _second_order_entropy, (matrix, *ctx.settings), grad)
         # What the slopes have in common is a multiple of the identity, which needs no rounding.
         slopes = slopes * grad[..., None]
-        common = slopes.median(-1, keepdim=True).values
+        rank = vectors.shape[-1]
+        common = (
+            slopes.median(-1, keepdim=True).values if rank == slopes.shape[-1] else slopes[..., :1]
+        )
         with torch.autocast(matrix.device.type, enabled=False):
-            scaled = vectors * (slopes - common).to(vectors.dtype)[..., None, :]
+            scaled = vectors * (slopes[..., -rank:] - common).to(vectors.dtype)[..., None, :]
             gradient = (scaled @ vectors.mT).to(matrix.dtype)
         gradient.diagonal(0, -2, -1).add_(common)
         return gradient, None, None

@@ -7,12 +7,10 @@ from torch import Tensor
 
 from torchitl._inputs import paired, result_dtype
 from torchitl.functional._joint import check_same_count
-from torchitl.functional._means import log_power_mean
-from torchitl.functional._parzen import normalised, parzen, parzens
+from torchitl.functional._means import weighted_mean
+from torchitl.functional._parzen import normalised, parzen, parzens, per_sample
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import Width
-
-_OUT_OF_REACH = 1e3  # widths; the kernel is 0 long before, and the square cannot overflow
 
 
 def correntropy(
@@ -45,7 +43,7 @@ def correntropy(
     check_same_count({"x": p, "y": q})
     normaliser = p.log_normaliser()
     exponents = _exponents(p.points - q.points, 2 * p.sigma).sum(-1)
-    value = normalised(log_power_mean(exponents, p.weights, 1), normaliser)
+    value = weighted_mean(normalised(exponents, per_sample(normaliser)), p.weights)
     return p.result(value - normalised(p.log_cross_potential(q), normaliser) if centered else value)
 
 
@@ -75,5 +73,5 @@ def correntropy_loss(input: Tensor, target: Tensor, sigma: Sigma) -> Tensor:
 
 def _exponents(differences: Tensor, width: Width) -> Tensor:
     """`-(differences / width)²`. An infinite difference gives NaN, not merely a kernel of 0."""
-    scaled = (differences / width).clamp(-_OUT_OF_REACH, _OUT_OF_REACH)
-    return differences.detach() * 0 - scaled * scaled
+    scaled = differences / width
+    return torch.addcmul(differences.detach() * 0, scaled, scaled, value=-1)

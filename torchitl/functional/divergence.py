@@ -7,7 +7,7 @@ from torch import Tensor
 from torchitl._inputs import as_weights, batch_shape, check_tensor, with_batch
 from torchitl.functional._joint import aligned, check_same_count, joint, second_sigma
 from torchitl.functional._means import as_alpha, log_power_mean, sum_of_others
-from torchitl.functional._parzen import Parzen, expanded, normalised, parzen, parzens
+from torchitl.functional._parzen import Parzen, expanded, parzen, parzens, times_exp
 from torchitl.functional._sigma import Sigma
 
 
@@ -63,12 +63,10 @@ def euclidean_divergence(
         tensor(0.0208)
     """
     p, q = parzens({"x": x, "y": y}, sigma, [("weights_x", weights_x), ("weights_y", weights_y)])
-    normaliser = p.log_normaliser()
-    within_x, within_y, cross = (
-        normalised(term, normaliser)
-        for term in (p.log_potential(), q.log_potential(), p.log_cross_potential(q))
+    within = p.log_potential().exp() + q.log_potential().exp()
+    return p.result(
+        times_exp(within.sub(p.log_cross_potential(q).exp(), alpha=2), p.log_normaliser())
     )
-    return p.result((within_x + within_y).sub(cross, alpha=2))
 
 
 def renyi_divergence(

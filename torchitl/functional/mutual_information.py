@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from torchitl.functional._joint import Classes, joint, two_variables, with_classes
-from torchitl.functional._means import as_alpha, log_power_mean
-from torchitl.functional._parzen import Parzen, normalised, parzen
+from torchitl.functional._means import as_alpha, log_power_mean, weighted_mean
+from torchitl.functional._parzen import Parzen, parzen, times_exp
 from torchitl.functional._sigma import Sigma
 
 
@@ -46,8 +45,8 @@ def cs_mutual_information(
         tensor(0.3559)
     """
     pair = _Pair.of(x, y, sigma, sigma_y, discrete_y, weights)
-    together, apart, cross = pair.log_potentials()
-    return pair.x.result((together + apart).sub(cross, alpha=2))
+    log_together, apart, cross = pair.potentials()
+    return pair.x.result(log_together + (apart / (cross * cross)).log())
 
 
 def euclidean_mutual_information(
@@ -73,8 +72,8 @@ def euclidean_mutual_information(
     """
     pair = _Pair.of(x, y, sigma, sigma_y, discrete_y, weights)
     normaliser = pair.x.log_normaliser() + pair.y.log_normaliser()
-    together, apart, cross = (normalised(term, normaliser) for term in pair.log_potentials())
-    return pair.x.result((together + apart).sub(cross, alpha=2))
+    log_together, apart, cross = pair.potentials()
+    return pair.x.result(times_exp(log_together.exp() + apart.sub(cross, alpha=2), normaliser))
 
 
 def renyi_mutual_information(
@@ -130,11 +129,9 @@ class _Pair(NamedTuple):
         p, classes = with_classes(parzen(x, sigma, weights), y)
         return cls(p, classes, classes.joined_with(p))
 
-    def log_potentials(self) -> tuple[Tensor, Tensor, Tensor]:
-        """log J, log M and log C, without their common normaliser."""
-        field_x, field_y = self.x.log_field(), self.y.log_field()
-        means = log_power_mean(
-            torch.stack([field_x, field_y, field_x + field_y]), self.x.weights, 1
-        )
-        of_x, of_y, cross = means.unbind()
-        return self.both.log_potential(), of_x + of_y, cross
+    def potentials(self) -> tuple[Tensor, Tensor, Tensor]:
+        """log J, M and C, without their normaliser. Each holds its diagonal, so none underflows."""
+        field_x, field_y = self.x.log_field().exp(), self.y.log_field().exp()
+        weights = self.x.weights
+        apart = weighted_mean(field_x, weights) * weighted_mean(field_y, weights)
+        return self.both.log_potential(), apart, weighted_mean(field_x * field_y, weights)

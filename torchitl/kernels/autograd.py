@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchitl.kernels.devices import is_transformed
+
 
 def needs_gradient(arguments: Iterable[object]) -> bool:
     if torch.is_grad_enabled():
@@ -26,6 +28,17 @@ def saved(ctx: Any) -> list[Any]:
         constant if tensor is None else tensor
         for tensor, constant in zip(ctx.saved_tensors, ctx.constants, strict=True)
     ]
+
+
+def must_rebuild(grad: Tensor) -> bool:
+    """Whether a backward pass is itself differentiated, or vectorised as by `is_grads_batched`."""
+    if torch.compiler.is_compiling():
+        return False
+    return (
+        torch.is_grad_enabled()
+        or is_transformed()
+        or torch._C._functorch.is_legacy_batchedtensor(grad)
+    )
 
 
 def rebuilt_gradients(

@@ -63,7 +63,7 @@ def backend_for(tensor: Tensor) -> str:
 def moments(backend: str, pairs: Pairs, need: Need) -> Moments:
     """Run a back end. `torch.compile` sees one opaque operator."""
     if not torch.compiler.is_compiling():
-        return _load(backend)(pairs, need)
+        return load(backend)(pairs, need)
     x, y, sigma, *others = pairs
     if not isinstance(sigma, Tensor):
         sigma = (
@@ -79,13 +79,13 @@ def moments(backend: str, pairs: Pairs, need: Need) -> Moments:
 
 
 @functools.cache
-def _load(backend: str) -> Backend:
+def load(backend: str) -> Backend:
     return importlib.import_module(_MODULES[backend]).moments  # type: ignore[no-any-return]
 
 
 def _operator(backend: str, *arguments: object) -> list[Tensor]:
     pairs, need = Pairs(*arguments[:-3]), Need(*arguments[-3:])  # type: ignore[arg-type]
-    *sums, shift = _load(backend)(pairs, need)
+    *sums, shift = load(backend)(pairs, need)
     results = _operator_shapes(backend, *arguments)
     if need.logs:
         results[-1] = results[-1].zero_() if shift is None else results[-1].copy_(shift)

@@ -10,17 +10,21 @@ whatever is made of it.
 
 import functools
 import importlib
-import math
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchitl.kernels import backends, tiled
-from torchitl.kernels.autograd import needs_gradient, rebuilt_gradients, save, saved
-from torchitl.kernels.devices import is_transformed
-from torchitl.kernels.pairs import MAX_EXPONENT, Moments, Need, Pairs, Width
+from torchitl.kernels import backends, thresholds, tiled
+from torchitl.kernels.autograd import must_rebuild, needs_gradient, rebuilt_gradients, save, saved
+from torchitl.kernels.devices import can_read, is_transformed
+from torchitl.kernels.log_sum import LogSum, State
+from torchitl.kernels.pairs import Width
+
+_ARGUMENTS = len(LogSum._fields)
+_DIFFERENTIABLE = 5  # the first arguments
 
 
 def log_mean_kernel(
@@ -32,6 +36,11 @@ def log_mean_kernel(
     leave_one_out: bool = False,
 ) -> Tensor:
     """`log Σ_ij a_i b_j K_ij`, (...). Where y is None, `weights_x` serves for both."""
+    plain = y is None and weights_x is None and not leave_one_out and type(sigma) is float
+    if plain and backends.backend_for(x) == "numba" and can_read(x) and x.numel():
+        if x.requires_grad and torch.is_grad_enabled():
+            return _PlainSum.apply(x, sigma)  # type: ignore[no-any-return]
+        return _plain().value_and_gradient(x, sigma, False)[0]  # type: ignore[no-any-return]
     return _log_sum(x, y, sigma, weights_x, None if y is None else weights_y, False, leave_one_out)
 
 
@@ -46,89 +55,85 @@ def log_kernel_field(
     return _log_sum(x, y, sigma, None, weights, True, leave_one_out)
 
 
-class _Sum(NamedTuple):
-    """The arguments of a logarithmic sum."""
-
-    x: Tensor
-    y: Tensor | None
-    sigma: Width
-    row_weights: Tensor | None
-    column_weights: Tensor | None
-    per_row: bool
-    leave_one_out: bool
-
-    @property
-    def symmetric(self) -> bool:
-        return self.y is None and not self.per_row
-
-    @property
-    def plain(self) -> bool:
-        x, y, sigma, row_weights, _, per_row, leave_one_out = self
-        return (
-            y is None
-            and row_weights is None
-            and type(sigma) is float
-            and not (per_row or leave_one_out)
-            and x.numel() > 0
-        )
-
-    def request(self, order: int) -> tuple[Pairs, Need]:
-        x, y, sigma, row_weights, column_weights, per_row, leave_one_out = self
-        weights = row_weights if self.symmetric else column_weights
-        # A row's own term keeps its sum away from 0, unless that term is absent or weighs nothing.
-        logs = y is not None or leave_one_out or (per_row and weights is not None)
-        rows = per_row or (logs and row_weights is not None)
-        return Pairs(x, y, sigma, weights, None, leave_one_out), Need(order, rows, logs)
-
-    def reduce(self, moments: Moments) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-        """The logarithm; and the sum, its shift and each row's factor in it, for the gradient."""
-        x, y, _, row_weights, column_weights, per_row, _ = self
-        total, _, _, shift = moments
-        factors = None
-        if not per_row:
-            if shift is not None:
-                present = shift if row_weights is None else shift.where(row_weights != 0, -math.inf)
-                peak = present.amax(-1)
-                factors = (shift - peak[..., None]).clamp(max=MAX_EXPONENT).exp().to(x.dtype)
-                total, shift = total * factors, peak
-            total = (total if row_weights is None else total * row_weights).sum(-1)
-        uniform_columns = (row_weights if self.symmetric else column_weights) is None
-        count = (x if y is None else y).shape[-2] if uniform_columns else 1
-        count *= x.shape[-2] if row_weights is None and not per_row else 1
-        value = (total / count).log()
-        return value if shift is None else value + shift, total, shift, factors
-
-
 def _log_sum(*arguments: Any) -> Tensor:
     if is_transformed():
         return _differentiable_log_sum(*arguments)
     backend = backends.backend_for(arguments[0])
-    job = _Sum(*arguments)
-    if backend == "numba" and job.plain and not torch.compiler.is_compiling():
-        if job.x.requires_grad and torch.is_grad_enabled():
-            return _PlainLogSum.apply(job.x, job.sigma)  # type: ignore[no-any-return]
-        return _cpu().plain_log_sum(job.x, job.sigma, False)[0]  # type: ignore[no-any-return]
+    small = (
+        backend == "numba"
+        and not torch.compiler.is_compiling()
+        and 0 < arguments[0].numel() <= thresholds.NUMPY_MAX_ELEMENTS
+    )
     if needs_gradient(arguments):
-        return _LogSum.apply(*arguments, backend)  # type: ignore[no-any-return]
-    return job.reduce(backends.moments(backend, *job.request(0)))[0]
+        return _ArraySum.apply(*arguments) if small else _TensorSum.apply(*arguments, backend)  # type: ignore[no-any-return]
+    if small:
+        return _as_tensor(_array_forward(_as_arrays(arguments), 0)[0])
+    return LogSum(*arguments).forward(functools.partial(backends.moments, backend), 0)[0]  # type: ignore[no-any-return]
 
 
 def _differentiable_log_sum(*arguments: Any) -> Tensor:
-    job = _Sum(*arguments)
-    return job.reduce(tiled.differentiable_moments(*job.request(0)))[0]
+    return LogSum(*arguments).forward(tiled.differentiable_moments, 0)[0]  # type: ignore[no-any-return]
 
 
-@functools.cache
-def _cpu() -> ModuleType:
-    return importlib.import_module("torchitl.kernels.cpu.backend")
+def _order(ctx: Any) -> int:
+    """The highest moment that the wanted gradients need."""
+    wanted = ctx.needs_input_grad
+    return 2 if wanted[2] else int(wanted[0])
 
 
-class _PlainLogSum(torch.autograd.Function):
-    """The commonest sum. On a few hundred points, each torch operation costs as much as it does."""
+class _TensorSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        job, ctx.backend = LogSum(*arguments[:-1]), arguments[-1]
+        value, state = job.forward(functools.partial(backends.moments, ctx.backend), _order(ctx))
+        save(ctx, *job, *state)
+        return value  # type: ignore[no-any-return]
 
     @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        values = saved(ctx)
+        job, state = LogSum(*values[:_ARGUMENTS]), State(*values[_ARGUMENTS:])
+        if must_rebuild(grad):
+            return rebuilt_gradients(ctx, _differentiable_log_sum, job, grad)
+        backend = functools.partial(backends.moments, ctx.backend)
+        return (
+            *job.gradients(backend, state, grad, ctx.needs_input_grad[:_DIFFERENTIABLE]),
+            None,
+            None,
+            None,
+        )
+
+
+class _ArraySum(torch.autograd.Function):
+    """The same in NumPy, for small sums on the CPU."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        save(ctx, *arguments)
+        job = _as_arrays(arguments)
+        value, state = _array_forward(job, _order(ctx))
+        ctx.arrays = job, state
+        return _as_tensor(value)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if must_rebuild(grad):
+            return rebuilt_gradients(ctx, _differentiable_log_sum, saved(ctx), grad)
+        ctx.saved_tensors  # noqa: B018  # raises if an input was changed in place
+        # Like autograd's own buffers, the arrays must not live as long as a kept loss does.
+        arrays, ctx.arrays = ctx.arrays, None
+        job = arrays[0] if arrays else _as_arrays(saved(ctx))
+        state = arrays[1] if arrays else _array_forward(job, _order(ctx))[1]
+        wanted = ctx.needs_input_grad[:_DIFFERENTIABLE]
+        with np.errstate(all="ignore"):
+            gradients = job.gradients(backends.load("numba"), state, grad.numpy(force=True), wanted)
+        return *[None if each is None else torch.from_numpy(each) for each in gradients], None, None
+
+
+class _PlainSum(torch.autograd.Function):
+    @staticmethod
     def forward(ctx: Any, x: Tensor, sigma: float) -> Tensor:
-        value, gradient = _cpu().plain_log_sum(x, sigma, True)
+        value, gradient = _plain().value_and_gradient(x, sigma, True)
         ctx.save_for_backward(x, gradient)
         ctx.sigma = sigma
         return value  # type: ignore[no-any-return]
@@ -137,66 +142,26 @@ class _PlainLogSum(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, gradient = ctx.saved_tensors
         if torch.is_grad_enabled():
-            arguments = (x, ctx.sigma)
-            return rebuilt_gradients(
-                ctx, lambda x, sigma: log_mean_kernel(x, None, sigma), arguments, grad
-            )
+            job = LogSum(x, None, ctx.sigma, None, None, per_row=False, leave_one_out=False)
+            return rebuilt_gradients(ctx, _differentiable_log_sum, job, grad)
         return gradient * (grad[..., None, None] if grad.ndim else grad), None
 
 
-class _LogSum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        job, ctx.backend = _Sum(*arguments[:-1]), arguments[-1]
-        wants_x, _, wants_sigma, *_ = ctx.needs_input_grad
-        moments = backends.moments(ctx.backend, *job.request(2 if wants_sigma else int(wants_x)))
-        value, *reduced = job.reduce(moments)
-        save(ctx, *job, *moments[:3], *reduced)
-        return value
+@functools.cache
+def _plain() -> ModuleType:
+    return importlib.import_module("torchitl.kernels.cpu.plain")
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *arguments, zeroth, first, second, total, shift, factors = saved(ctx)
-        if torch.is_grad_enabled():
-            return rebuilt_gradients(ctx, _differentiable_log_sum, arguments, grad)
-        job = _Sum(*arguments)
-        x, y, sigma, row_weights, column_weights, per_row, leave_one_out = job
-        wants_x, wants_y, wants_sigma, wants_rows, wants_columns, *_ = ctx.needs_input_grad
-        grad_x = grad_y = grad_sigma = grad_rows = grad_columns = None
-        # In a symmetric sum a sample's part as a column equals its part as a row.
-        roles = 2 if job.symmetric else 1
 
-        grad = grad if shift is None else grad.to(x.dtype)
-        # The gradient is that of Σ_i share_i exp(-shift_i) Σ_j b_j K_ij.
-        share = grad / total if per_row else (grad / total)[..., None]
-        on_moments = share if factors is None else share * factors
-        if wants_rows:
-            grad_rows = on_moments * zeroth * roles
-        if row_weights is not None:
-            share, on_moments = share * row_weights, on_moments * row_weights
-        if wants_x:
-            grad_x = first * (on_moments[..., None] * (-roles / sigma))
-        if wants_sigma:
-            spread = (second * on_moments[..., None]).sum(-2, keepdim=True)
-            grad_sigma = spread.sum_to_size(sigma.shape) * (2 / sigma)  # type: ignore[union-attr]
+def _as_arrays(arguments: Any) -> LogSum:
+    return LogSum(
+        *[each.numpy(force=True) if isinstance(each, Tensor) else each for each in arguments]
+    )
 
-        wants_pull = wants_y or (wants_x and y is None and per_row)
-        if wants_pull or wants_columns:
-            shape = x.shape[:-1]
-            offsets = (
-                None if shift is None else -(shift if per_row else shift[..., None].expand(shape))
-            )
-            ends = (x, None) if y is None else (y, x)
-            transposed = Pairs(*ends, sigma, share.expand(shape), offsets, leave_one_out)
-            columns = backends.moments(ctx.backend, transposed, Need(int(wants_pull), True, False))
-            grad_columns = columns.zeroth if wants_columns else None
-            if columns.first is not None:
-                pull = (
-                    columns.first
-                    if column_weights is None
-                    else columns.first * column_weights[..., None]
-                )
-                grad_x, grad_y = (
-                    (grad_x - pull / sigma, None) if y is None else (grad_x, pull / -sigma)
-                )
-        return grad_x, grad_y, grad_sigma, grad_rows, grad_columns, None, None, None
+
+def _array_forward(job: LogSum, order: int) -> tuple[Any, State]:
+    with np.errstate(all="ignore"):  # NaN and inf pass silently, as in torch
+        return job.forward(backends.load("numba"), order)
+
+
+def _as_tensor(value: Any) -> Tensor:
+    return torch.from_numpy(np.asarray(value))

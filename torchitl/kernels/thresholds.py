@@ -17,3 +17,6 @@ MATMUL_MIN_DIMENSIONS = 8
 MATMUL_MIN_ELEMENTS = {"cpu": 2**16, "gpu": 2**25}
 # Elements in one of its temporary tiles.
 TILE_ELEMENTS = {"cpu": 2**18, "gpu": 2**25}
+
+# Up to this many coordinates, the arithmetic around a sum on the CPU is quicker in NumPy.
+NUMPY_MAX_ELEMENTS = 2**15

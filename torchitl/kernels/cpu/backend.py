@@ -1,12 +1,12 @@
 """The numba back end: a fast path for the bulk of the terms, and the log domain for the rest."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchitl._jit import jit_reordered
 from torchitl.kernels import tiled
 from torchitl.kernels.cpu.arrays import Array, Job, Sums
 from torchitl.kernels.cpu.fused import fused_sums
@@ -16,62 +16,42 @@ from torchitl.kernels.pairs import Moments, Need, Pairs
 # A mean term below this is summed again in the log domain, by the size of its number. Above it,
 # neither the rounding of a float32 exponent nor a skipped tile shows.
 _FAINT = {4: math.exp(-20), 8: math.exp(-36)}
-# By whether a gradient is wanted.
-TOTAL_NEED = {gradient: Need(int(gradient), rows=False, logs=False) for gradient in (False, True)}
 
 
 def moments(pairs: Pairs, need: Need) -> Moments:
-    """See `Backend`."""
+    """See `Backend`. Given arrays in place of tensors, it returns arrays."""
     x, y, sigma, weights, offsets, leave_one_out = pairs
     shape = x.shape
     sets = math.prod(shape[:-2])
     if not sets:
         return tiled.moments(pairs, need)
+    sigmas = np.empty((sets, 1 if isinstance(sigma, float) else sigma.shape[-1]))
+    sigmas[:] = sigma if isinstance(sigma, float) else as_array(sigma, (sets, -1))
     job = Job(
         as_array(x, (sets, shape[-2], shape[-1])),
         None if y is None else as_array(y, (sets, y.shape[-2], shape[-1])),
-        np.full((sets, 1), sigma)
-        if isinstance(sigma, float)
-        else as_array(sigma, (sets, -1)).astype(np.float64),
+        sigmas,
         None if weights is None else as_array(weights, (sets, -1)),
         leave_one_out,
-        None if offsets is None else as_array(offsets.double(), (sets, -1)),
+        None if offsets is None else as_array(offsets, (sets, -1)),
     )
     sums, shift = array_moments(job, need)
-    return Moments(
-        torch.from_numpy(sums.zeroth.reshape(shape[:-1])),
-        torch.from_numpy(sums.first.reshape(shape)) if need.order > 0 else None,
-        torch.from_numpy(sums.second.reshape(shape)) if need.order > 1 else None,
-        None if shift is None else torch.from_numpy(shift.reshape(shape[:-1])),
+    results: Any = (
+        sums.zeroth.reshape(shape[:-1]),
+        sums.first.reshape(shape) if need.order > 0 else None,
+        sums.second.reshape(shape) if need.order > 1 else None,
+        None if shift is None else shift.reshape(shape[:-1]),
     )
+    if isinstance(x, Tensor):
+        results = [None if each is None else torch.from_numpy(each) for each in results]
+    return Moments(*results)
 
 
-def plain_log_sum(x: Tensor, sigma: float, gradient: bool) -> tuple[Tensor, Tensor | None]:
-    """`log_mean_kernel` of x with itself, and its gradient."""
-    shape = x.shape
-    points = as_array(x, (-1, shape[-2], shape[-1]))
-    sigmas, values = np.empty((len(points), 1)), np.empty(len(points), points.dtype)
-    sigmas.fill(sigma)
-    sums, _ = array_moments(Job(points, None, sigmas), TOTAL_NEED[gradient])
-    _finish_plain(sums.zeroth, sums.first.reshape(len(points), -1), sigma, values)
-    slopes = torch.from_numpy(sums.first.reshape(shape)) if gradient else None
-    return torch.from_numpy(values.reshape(shape[:-2])), slopes
-
-
-@jit_reordered
-def _finish_plain(zeroth: Array, first: Array, sigma: float, values: Array) -> None:
-    for s in range(len(values)):
-        total = 0.0
-        for i in range(zeroth.shape[1]):
-            total += zeroth[s, i]
-        values[s] = math.log(total / zeroth.shape[1] / zeroth.shape[1])
-        for i in range(first.shape[1]):
-            first[s, i] *= -2 / (sigma * total)
-
-
-def as_array(tensor: Tensor, shape: tuple[int, ...]) -> Array:
-    """A contiguous array, without a copy where the tensor is contiguous."""
-    return np.ascontiguousarray(tensor.numpy(force=True)).reshape(shape)
+def as_array(values: Tensor | Array, shape: tuple[int, ...]) -> Array:
+    """A contiguous, writable array; without a copy where possible. Each other kind would need its
+    own compiled code."""
+    array = values.numpy(force=True) if isinstance(values, Tensor) else values
+    return (array if array.flags.carray else array.copy()).reshape(shape)
 
 
 def array_moments(job: Job, need: Need) -> tuple[Sums, Array | None]:
@@ -83,13 +63,11 @@ def array_moments(job: Job, need: Need) -> tuple[Sums, Array | None]:
     floor = _sum_fast(job, sums, need)
     if not need.logs:
         return sums, None
-    if need.rows:
-        faint = sums.zeroth < floor
-    else:
-        faint = np.broadcast_to(
-            (sums.zeroth - floor).sum(axis=1, keepdims=True) < 0, sums.zeroth.shape
-        )
-    return sums, _sum_rows_again(job, faint, sums, need.order) if faint.any() else None
+    margins = sums.zeroth - floor
+    faint = (margins if need.rows else margins.sum(axis=1, keepdims=True)) < 0
+    if not np.count_nonzero(faint):
+        return sums, None
+    return sums, _sum_rows_again(job, np.broadcast_to(faint, margins.shape), sums, need.order)
 
 
 def _sum_fast(job: Job, sums: Sums, need: Need) -> Array | float:

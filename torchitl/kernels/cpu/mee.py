@@ -8,7 +8,8 @@ from torch import Tensor
 
 from torchitl._jit import jit_helper, jit_reordered
 from torchitl.kernels.cpu.arrays import Array, Job
-from torchitl.kernels.cpu.backend import TOTAL_NEED, array_moments, as_array
+from torchitl.kernels.cpu.backend import array_moments, as_array
+from torchitl.kernels.cpu.plain import TOTAL_NEED
 from torchitl.kernels.mee import (
     BIWEIGHT_STEPS,
     BIWEIGHT_WINDOW,

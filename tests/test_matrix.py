@@ -1,0 +1,148 @@
+"""What is particular to the matrix measures: spectra with ties and zeros, and users' matrices."""
+
+import math
+
+import pytest
+import torch
+
+from tests import dense
+from tests.contract.checks import assert_near, value_and_gradients
+from torchitl import functional as F
+
+ALPHAS = [0, 0.5, 1, 1.01, 2, 3, math.inf]
+
+
+@pytest.mark.parametrize("alpha", ALPHAS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("classes", [1, 4, 96])
+def test_equal_classes_have_the_log_of_their_number(alpha, dtype, classes):
+    """From all ones to the identity: every eigenvalue is repeated, and most are 0."""
+    labels = torch.arange(96) % classes
+    gram = (labels[:, None] == labels).to(dtype)
+    for function, name, tensor, options in [
+        (F.gram_entropy, "gram", gram, {}),
+        (F.matrix_entropy, "x", 100 * labels.to(dtype), {"sigma": 1.0}),
+    ]:
+        leaf = tensor.requires_grad_()
+        entropy = function(**{name: leaf}, alpha=alpha, **options)
+        (plain,) = torch.autograd.grad(entropy, leaf, retain_graph=True)
+        (first,) = torch.autograd.grad(entropy, leaf, create_graph=True)
+        (second,) = torch.autograd.grad((first * torch.randn_like(first)).sum(), leaf)
+        assert entropy.item() == pytest.approx(math.log(classes), abs=1e-5)
+        assert all(each.isfinite().all() for each in (plain, first, second))
+
+
+@pytest.mark.parametrize("alpha", [1, 1.01, 3])
+def test_second_derivative_at_repeated_eigenvalues(alpha):
+    angles = torch.arange(6, dtype=torch.float64) * math.pi / 3
+    hexagon = torch.stack([angles.cos(), angles.sin()], -1).requires_grad_()
+    assert torch.autograd.gradgradcheck(lambda x: F.matrix_entropy(x, 0.8, alpha=alpha), hexagon)
+
+
+def test_a_third_derivative_is_nan_rather_than_wrong():
+    x = torch.randn(5, dtype=torch.float64, requires_grad=True)
+    value = F.matrix_entropy(x, 1.0, alpha=1)
+    for _ in range(3):
+        value = torch.autograd.grad(value, x, create_graph=True)[0][0]
+    assert value.isnan()
+
+
+@pytest.mark.parametrize("alpha", [0.5, 1, 1.01, 1.5, 5, math.inf])
+@pytest.mark.parametrize("dimensions", [1, 3, 8, 64])
+@pytest.mark.parametrize("width", [0.2, 0.5, 1, 4])
+def test_float32_is_exact_whichever_solver_runs(alpha, dimensions, width):
+    x, options = torch.randn(300, dimensions), {"sigma": width * dimensions**0.5, "alpha": alpha}
+    value, gradients = value_and_gradients(F.matrix_entropy, {"x": x} | options)
+    # Below order 1 the plain definition takes roots of rounding noise.
+    reference = F.matrix_entropy if alpha < 1 else dense.matrix_entropy
+    expected, slopes = value_and_gradients(reference, {"x": x.double()} | options)
+    assert_near(value, expected, 1e-5)
+    assert_near(gradients["x"], slopes["x"], 1e-5, 1e-9)
+
+
+@pytest.mark.parametrize("alpha", [0.5, 1, 2, 3])
+def test_gram_matrices_give_what_their_samples_give(alpha):
+    x, y, z = torch.randn(3, 2, 25, 3, dtype=torch.float64, requires_grad=True)
+    k, l, m = (7 * dense.gram(each, 0.9) for each in (x, y, z))  # noqa: E741
+    margins = sum(dense.matrix_entropy(each, 0.9, alpha) for each in (x, y, z))
+    total = margins - dense.gram_entropy(k * l * m, alpha)
+    for from_grams, from_samples, expected in [
+        (
+            F.gram_entropy(k, alpha=alpha),
+            F.matrix_entropy(x, 0.9, alpha=alpha),
+            dense.matrix_entropy(x, 0.9, alpha),
+        ),
+        (
+            F.gram_joint_entropy([k, l], alpha=alpha),
+            F.matrix_joint_entropy(x, y, 0.9, alpha=alpha),
+            dense.matrix_joint_entropy(x, y, 0.9, alpha),
+        ),
+        (
+            F.gram_conditional_entropy(k, l, alpha=alpha),
+            F.matrix_conditional_entropy(x, y, 0.9, alpha=alpha),
+            dense.matrix_conditional_entropy(x, y, 0.9, alpha),
+        ),
+        (
+            F.gram_mutual_information(k, l, alpha=alpha),
+            F.matrix_mutual_information(x, y, 0.9, alpha=alpha),
+            dense.matrix_mutual_information(x, y, 0.9, alpha),
+        ),
+        (
+            F.gram_total_correlation([k, l, m], alpha=alpha),
+            F.matrix_total_correlation([x, y, z], 0.9, alpha=alpha),
+            total,
+        ),
+    ]:
+        for found in (from_grams, from_samples):
+            assert_near(found, expected, 1e-10)
+            slopes = (
+                torch.autograd.grad(each.sum(), x, retain_graph=True)[0]
+                for each in (found, expected)
+            )
+            assert_near(*slopes, 1e-9)
+
+
+@pytest.mark.parametrize("alpha", [1.01, 2])
+def test_gram_entropy_under_transforms_and_nan(alpha):
+    grams = dense.gram(torch.randn(3, 9, 2, dtype=torch.float64), 1.0)
+    expected = dense.gram_entropy(grams, alpha)
+
+    def entropy(gram):
+        return F.gram_entropy(gram, alpha=alpha)
+
+    assert_near(torch.func.vmap(entropy)(grams), expected, 1e-10)
+    assert_near(torch.compile(entropy, fullgraph=True, backend="aot_eager")(grams), expected, 1e-10)
+    grams[1, 2, 3] = grams[1, 3, 2] = math.nan
+    assert entropy(grams).isnan().tolist() == [False, True, False]
+
+
+def test_each_variable_has_its_own_width():
+    x, y = torch.randn(2, 40, 2, dtype=torch.float64)
+    expected = F.matrix_mutual_information(x, y, 0.5, alpha=1)
+    assert F.matrix_mutual_information(x, 100 * y, 0.5, sigma_y=50, alpha=1) == pytest.approx(
+        expected
+    )
+    assert F.matrix_total_correlation([x, 100 * y], [0.5, 50], alpha=1) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("gram", "message"),
+    [
+        (torch.ones(3, 4), r"gram must be shaped \(..., N, N\)"),
+        (1 - torch.eye(3), "gram must have a positive diagonal"),
+        (torch.ones(3, 3).triu(), "gram must be symmetric"),
+        (3 - 2 * torch.eye(3), "positive semi-definite"),
+    ],
+)
+def test_what_is_no_gram_matrix_is_refused(gram, message):
+    with pytest.raises(ValueError, match=message):
+        F.gram_entropy(gram, alpha=1)
+
+
+def test_dense_results_have_limits_that_name_the_way_round():
+    x = torch.randn(100_000)
+    with pytest.raises(ValueError, match=r"limit of 67108864 .* alpha=2"):
+        F.matrix_entropy(x, 1.0, alpha=1.01)
+    with pytest.raises(ValueError, match=r"limit is 268435456; information_forces"):
+        F.pairwise_forces(x, 1.0)
+    assert F.matrix_entropy(x, 1.0, alpha=2) == pytest.approx(math.log(5) / 2, abs=0.01)

@@ -1,0 +1,226 @@
+"""Back ends, imports, threads, processes and memory."""
+
+import ast
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import torchitl
+from torchitl import functional as F
+from torchitl.kernels.cpu import backend
+
+PACKAGE = Path(torchitl.__file__).parent
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, or forks")
+
+
+def start(code, cwd=None, **environment):
+    command = [sys.executable, "-c", "import torch, torchitl\n" + textwrap.dedent(code)]
+    return subprocess.Popen(
+        command, cwd=cwd, env=os.environ | environment, stdout=subprocess.PIPE, text=True
+    )
+
+
+def output_of(process):
+    output, _ = process.communicate(timeout=600)
+    assert process.returncode == 0
+    return output.strip()
+
+
+def test_the_back_end_holds_for_the_backward_pass_and_then_ends():
+    x = torch.randn(50, requires_grad=True)
+    compiled = torch.compile(F.renyi_entropy, fullgraph=True, backend="aot_eager")
+    for entropy in (F.renyi_entropy, compiled):
+        with mock.patch.object(backend, "array_moments", wraps=backend.array_moments) as numba:
+            with torchitl.use_backend("torch"):
+                value = entropy(x, 1.0, alpha=1)
+            value.backward()
+            assert not numba.called
+            entropy(x, 1.0, alpha=1).backward()
+            assert numba.call_count == 2
+
+
+def test_a_back_end_that_cannot_serve_raises():
+    with pytest.raises(ValueError, match="'keops'"), torchitl.use_backend("keops"):
+        pass
+    with torchitl.use_backend("numba"), pytest.raises(RuntimeError, match="takes CPU tensors"):
+        F.quadratic_entropy(torch.zeros(3, device="meta"), 1.0)
+
+
+def test_a_model_and_loss_compile_with_inductor_at_any_batch_size():
+    if not shutil.which("g++"):
+        pytest.skip("inductor needs a C++ compiler")
+    torch.compiler.reset()
+    model, loss = torch.nn.Linear(3, 2), torchitl.MEELoss()
+
+    def step(x, y):
+        return loss(model(x), y) + F.cs_divergence(model(x), y, 0.5)
+
+    compiled = torch.compile(step, fullgraph=True, dynamic=True)
+    for count in (40, 33):
+        x, y = torch.randn(count, 3), torch.randn(count, 2)
+        torch.testing.assert_close(
+            *(torch.autograd.grad(each(x, y), model.weight) for each in (compiled, step))
+        )
+
+
+def test_import_loads_nothing_heavy():
+    heavy = "numba triton scipy lightning pytorch_lightning torchmetrics matplotlib torch._dynamo"
+    assert (
+        output_of(start(f"import sys; print([m for m in {heavy.split()} if m in sys.modules])"))
+        == "[]"
+    )
+
+
+def test_imports_go_one_way():
+    layers = [
+        ["kernels"],
+        ["bandwidth"],
+        ["functional"],
+        ["distributed"],
+        ["nn"],
+        ["metrics", "plot"],
+        ["lightning"],
+        ["estimators"],
+    ]
+    level = {name: index for index, names in enumerate(layers) for name in names}
+    for path in PACKAGE.rglob("*.py"):
+        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if (
+                own in level
+                and isinstance(node, ast.ImportFrom)
+                and node.module.startswith("torchitl")
+            ):
+                used = node.module.split(".")[1:2] or [alias.name for alias in node.names]
+                limit = level["functional" if own == "estimators" else own]
+                assert all(name == own or level.get(name, 0) <= limit for name in used), path
+
+
+def _entropy_on_two_threads(x):
+    torch.set_num_threads(2)
+    return F.quadratic_entropy(x[0], 0.5)
+
+
+@linux_only
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_dataloader_workers(method):
+    sets = list(torch.randn(2, 3000, 3))
+    expected = [_entropy_on_two_threads([x]) for x in sets]  # the parent's pool now exists
+    loader = DataLoader(
+        sets,
+        num_workers=1,
+        collate_fn=_entropy_on_two_threads,
+        multiprocessing_context=method,
+        timeout=120,
+    )
+    torch.testing.assert_close(list(loader), expected)
+
+
+def test_several_python_threads_each_with_its_own_back_end():
+    def gradient(job):
+        index, x = job
+        x = x.clone().requires_grad_()
+        with torchitl.use_backend("torch" if index % 4 == 0 else "auto"):
+            (F.renyi_entropy(x, 0.5, alpha=1) + F.mee_loss(x, x.detach() ** 2)).backward()
+        return x.grad
+
+    jobs = list(enumerate(torch.randn(12, 1500, 2)))
+    with ThreadPoolExecutor(4) as pool:
+        torch.testing.assert_close(list(pool.map(gradient, jobs)), list(map(gradient, jobs)))
+
+
+def test_two_processes_compile_at_once_and_a_third_uses_their_cache(tmp_path):
+    code = """
+        from torchitl.kernels.cpu.sweeps import add_moments
+        value = torchitl.functional.quadratic_entropy(torch.tensor([0, 0.5, 3]), 1.0)
+        print(f"{value:.5f}", sum(add_moments.stats.cache_hits.values()))
+    """
+    racing = [start(code, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
+    assert [output_of(process).split()[0] for process in racing] == ["1.75638"] * 2
+    assert output_of(start(code, NUMBA_CACHE_DIR=str(tmp_path))) == "1.75638 1"
+
+
+@linux_only
+def test_works_with_nowhere_to_cache(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "torchitl", ignore=shutil.ignore_patterns("__pycache__"))
+    for folder in [path.parent for path in tmp_path.rglob("__init__.py")]:
+        (folder / "__pycache__").touch()  # a file in the way stops even root
+    code = "print(torchitl.__file__, f'{torchitl.MEELoss()(torch.zeros(3), torch.ones(3)):.3f}')"
+    process = start(
+        code, tmp_path, HOME="/dev/null", XDG_CACHE_HOME="/dev/null", NUMBA_CACHE_DIR=""
+    )
+    assert output_of(process) == f"{tmp_path}/torchitl/__init__.py 1.000"
+
+
+@linux_only
+def test_ctrl_c_ends_a_sum_that_would_take_an_hour():
+    process = start("""
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        entropy, x = torchitl.functional.quadratic_entropy, torch.randn(2_000_000, 8)
+        expected = entropy(x[:3000], 2.0)
+        try:
+            print("summing", flush=True)
+            entropy(x, 2.0)
+        except KeyboardInterrupt:
+            print(bool(entropy(x[:3000], 2.0) == expected))
+    """)
+    try:
+        assert process.stdout.readline() == "summing\n"
+        time.sleep(1)
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=120)[0] == "True\n"
+    finally:
+        process.kill()
+
+
+_MEGABYTES = """
+        def megabytes(field):
+            lines = open("/proc/self/status").read().splitlines()
+            return next(int(line.split()[1]) / 1024 for line in lines if line.startswith(field))
+"""
+
+
+@linux_only
+@pytest.mark.parametrize(("name", "count"), [("torch", 12_000), ("numba", 50_000)])
+def test_memory_is_linear(name, count):
+    code = f"""
+        with torchitl.use_backend({name!r}):
+            for count in (300, {count}):
+                before, x = megabytes("VmHWM"), torch.randn(count, 3, requires_grad=True)
+                torchitl.functional.quadratic_entropy(x, 1.0).backward()
+        print(megabytes("VmHWM") - before)
+    """
+    assert float(output_of(start(_MEGABYTES + code))) < 50  # one N x N matrix takes 550
+
+
+@linux_only
+def test_memory_stays_flat_over_50_000_steps():
+    code = """
+        torch.set_num_threads(1)
+        line, loss = torch.nn.Linear(1, 1), torchitl.MEELoss()
+        optimiser = torch.optim.SGD(line.parameters(), 0.01)
+        for step in range(51_000):
+            before = megabytes("VmRSS") if step == 1000 else before if step else 0
+            x = torch.randn(32 + step % 600, 1)
+            optimiser.zero_grad()
+            value = loss(line(x), x + torch.empty_like(x).cauchy_())
+            if step % 5 == 0:
+                value = value + torchitl.functional.cs_divergence(line(x), x, 1.0)
+            value.backward()
+            optimiser.step()
+        print(megabytes("VmRSS") - before)
+    """
+    assert float(output_of(start(_MEGABYTES + code))) < 10
