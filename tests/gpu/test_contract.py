@@ -10,13 +10,20 @@ from tests import contract
 from tests.contract.conftest import dtype, measure  # noqa: F401
 from tests.gpu.paths import RUNS_TRITON, TORCH_PATHS, TRITON_PATHS
 
-for _module in pkgutil.iter_modules(contract.__path__, "tests.contract."):
-    for _name, _test in vars(importlib.import_module(_module.name)).items():
-        if _name.startswith("test_") and "path" in inspect.signature(_test).parameters:
-            globals()[_name] = _test
-del _test
 
-from tests.contract.test_modes import small  # noqa: E402, F401
+def _contract_tests():
+    """By name, with the fixtures that stand beside them."""
+    for module in pkgutil.iter_modules(contract.__path__, "tests.contract."):
+        members = vars(importlib.import_module(module.name))
+        for name, test in members.items():
+            parameters = inspect.signature(test).parameters if name.startswith("test_") else ()
+            if "path" in parameters:
+                yield from (
+                    (each, members[each]) for each in [name, *parameters] if each in members
+                )
+
+
+globals().update(_contract_tests())
 
 
 @pytest.fixture(params=TORCH_PATHS + TRITON_PATHS * RUNS_TRITON, ids=lambda path: path.name)

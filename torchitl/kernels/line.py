@@ -16,7 +16,7 @@ from torchitl.kernels.quadrature import COARSE, FINE
 
 # The series costs the same per point whatever N is, and is used once the average point has this
 # many partners, NM / (N + M). The figure for devices follows from bytes moved; it is not measured.
-MIN_PARTNERS = {"cpu": 512, "gpu": 2048}
+MIN_PARTNERS = {"cpu": 256, "gpu": 2048}
 
 _TOLERANCE = {torch.float32: 2e-6, torch.float64: 1e-11}  # of a sum whose logarithm is taken
 
