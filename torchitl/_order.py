@@ -30,4 +30,6 @@ def quartile(ordered: Tensor, quarters: int, count: Tensor | None = None) -> Ten
 def median_of_positive(values: Tensor) -> Tensor:
     """The median of the values above 0, (..., 1), or 0 if there are none."""
     ordered = -sort_values(-values)
+    if can_read(ordered) and ordered.numel() and ordered[..., -1].min() > 0:
+        return quartile(ordered, 2)
     return quartile(ordered, 2, (ordered > 0).sum(-1, keepdim=True))

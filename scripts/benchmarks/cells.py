@@ -85,10 +85,7 @@ class Cell:
     def peers(
         self, compiled: bool = True, libraries: bool = True
     ) -> dict[str, Callable[[], Tensor]]:
-        """Those that fit in memory. A rule's width is given to them for free."""
-        sigma = self.sigma
-        if isinstance(self.our_sigma, str):
-            sigma = torchitl.bandwidth.median(self.x).mean().item()
+        """Those that fit in memory."""
         elements = max(self.sets, 1) * self.count**2
         found: dict[str, Measure] = {}
         for form, kernel, size in [
@@ -103,6 +100,8 @@ class Cell:
                 dense = functools.partial(
                     getattr(peers.Dense(kernel, self.weights), self.measure), **self.settings
                 )
+                if self.option in peers.RULES:
+                    dense = functools.partial(_with_rule, peers.RULES[self.option], dense)
                 if self.dtype == torch.bfloat16:  # in its own precision the result would be noise
                     dense = functools.partial(_in_float32, dense)
                 found[f"dense ({form})"] = dense
@@ -115,7 +114,7 @@ class Cell:
             if self.measure == "euclidean_divergence":
                 backend = "tensorized" if elements <= MAX_DENSE_ELEMENTS else "online"
                 found["GeomLoss"] = functools.partial(peers.geomloss_divergence, backend=backend)
-        return {name: self._step(peer, sigma) for name, peer in found.items()}
+        return {name: self._step(peer, self.sigma) for name, peer in found.items()}
 
     def race(self, **which_peers: bool) -> dict[str, float]:
         """Seconds a call, by contender. A peer is timed even if only its result is wrong."""
@@ -156,6 +155,10 @@ class Cell:
 
 def _compiled(measure: Measure) -> Measure:
     return torch.compile(lambda x, y, sigma: measure(x, y, sigma), fullgraph=True, dynamic=False)
+
+
+def _with_rule(rule: Measure, measure: Measure, x: Tensor, y: Tensor, _: object) -> Tensor:
+    return measure(x, y, rule(x.detach()))
 
 
 def _in_float32(measure: Measure, x: Tensor, y: Tensor, sigma: peers.Width) -> Tensor:

@@ -24,8 +24,28 @@ def by_product(x: Tensor, y: Tensor, sigma: Width) -> Tensor:
 
 
 def log_normaliser(x: Tensor, sigma: Width) -> Width:
-    log = torch.log if isinstance(sigma, Tensor) else math.log
-    return -x.shape[-1] * log(2 * math.sqrt(math.pi) * sigma)
+    width = 2 * math.sqrt(math.pi) * sigma
+    if not isinstance(width, Tensor):
+        return -x.shape[-1] * math.log(width)
+    return -x.shape[-1] * (width.log().mean((-2, -1)) if width.ndim else width.log())
+
+
+def median(x: Tensor) -> Tensor:
+    """On at most 64 samples, which is as many pairs as ours takes."""
+    return (
+        torch.cdist(x[..., :64, :], x[..., :64, :]).flatten(-2).median(-1).values[..., None, None]
+        / 2
+    )
+
+
+def silverman(x: Tensor) -> Tensor:
+    (count, dimensions), ordered = x.shape[-2:], x.sort(-2).values
+    robust = (ordered[..., 3 * count // 4, :] - ordered[..., count // 4, :]) / 1.349
+    factor = (4 / (dimensions + 2) / count) ** (1 / (dimensions + 4))
+    return factor * torch.minimum(x.std(-2), robust)[..., None, :]
+
+
+RULES = {"median": median, "silverman": silverman}
 
 
 def keops_entropy(x: Tensor, sigma: float) -> Tensor:

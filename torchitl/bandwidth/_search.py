@@ -13,7 +13,7 @@ from torchitl.bandwidth._shared import detached_points
 
 def search_each_set(module: str, x: Tensor, weights: Tensor | None) -> Tensor:
     """Apply a module's `search` to each finite (N, d) set, without its padding: (..., 1, d)."""
-    return torch.ops.torchitl.bandwidth(module, *detached_points(x, weights))  # type: ignore[no-any-return]
+    return torch.ops.torchitl.bandwidth(module, *detached_points(x, weights))
 
 
 def _operator(module: str, points: Tensor, present: Tensor | None) -> Tensor:

@@ -1,6 +1,7 @@
 """The width that keeps typical pairs of samples within the kernel's reach."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -44,12 +45,7 @@ def median(x: Tensor, *, weights: Tensor | None = None) -> Tensor:
     else:
         first, second = _pairs(points.shape[-2], points.device, present)
     differences = _take(points, first).sub_(_take(points, second))
-    if points.shape[-1] == 1:
-        distances = differences.abs_().squeeze(-1)
-    else:  # each at unit scale, where its squares are in range
-        unit = differences.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(points.dtype).tiny)
-        distances = torch.linalg.vector_norm(differences.div_(unit), dim=-1) * unit.squeeze(-1)
-    typical = median_of_positive(distances)[..., None]
+    typical = median_of_positive(_lengths(differences))[..., None]
     # If all chosen pairs are ties, the few other samples set the scale.
     return as_width(torch.where(typical > 0, typical, extent) / 2, x)
 
@@ -64,9 +60,11 @@ def _pairs(size: int, device: torch.device, present: Tensor | None) -> tuple[Ten
     if present is None and size <= _ALL_PAIRS_UP_TO:
         every = torch.tril_indices(size, size, -1 if size > 1 else 0, device=device)
         return every[0], every[1]
-    count = size if present is None else present.sum(-1, keepdim=True)
+    count = size if present is None else present.sum(-1, keepdim=True).clamp(min=1)
     numbers = torch.arange(1, _PAIRS + 1, device=device)
-    first, second = ((numbers * step & 0xFFFFFFFF) * count >> 32 for step in _STEPS)
+    first, apart = ((numbers * step & 0xFFFFFFFF) for step in _STEPS)
+    first = first * count >> 32
+    second = (first + 1 + (apart * (count - 1) >> 32)) % count
     if isinstance(count, Tensor):
         every = torch.tril_indices(_ALL_PAIRS_UP_TO, _ALL_PAIRS_UP_TO, -1, device=device)
         first = first.where(count > _ALL_PAIRS_UP_TO, every[0] * (every[0] < count))
@@ -78,3 +76,16 @@ def _take(points: Tensor, indices: Tensor) -> Tensor:
     if indices.ndim == 1:
         return points.index_select(-2, indices)
     return points.take_along_dim(indices[..., None], -2)
+
+
+def _lengths(vectors: Tensor) -> Tensor:
+    if vectors.shape[-1] == 1:
+        return vectors.abs_().squeeze(-1)
+    if can_read(vectors) and vectors.numel():
+        lengths = torch.linalg.vector_norm(vectors, dim=-1)
+        least, greatest = lengths.aminmax()
+        if least > 1e-15 and greatest < math.inf:
+            return lengths
+    # Each at unit scale, where its squares neither overflow nor vanish.
+    unit = vectors.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(vectors.dtype).tiny)
+    return torch.linalg.vector_norm(vectors.div_(unit), dim=-1) * unit.squeeze(-1)

@@ -10,7 +10,7 @@ _MIN_SIZE_FOR_LOW_RANK = 256
 def eigen(matrix: Tensor, vectors: bool) -> tuple[Tensor, Tensor]:
     """The ascending eigenvalues and, if wanted, the eigenvectors."""
     if vectors:
-        return tuple(torch.linalg.eigh(matrix))  # type: ignore[return-value]
+        return tuple(torch.linalg.eigh(matrix))
     return torch.linalg.eigvalsh(matrix), matrix[..., :0]
 
 

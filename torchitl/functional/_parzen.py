@@ -16,7 +16,7 @@ from torchitl._inputs import (
     result_dtype,
     with_batch,
 )
-from torchitl.functional._means import sum_of_others
+from torchitl.functional._means import sum_of_others, weighted_mean
 from torchitl.functional._sigma import Sigma, resolve_sigma
 from torchitl.kernels import Width, log_kernel_field, log_mean_kernel
 from torchitl.kernels.devices import widest_float
@@ -48,9 +48,9 @@ class Parzen(NamedTuple):
             return log_mean_kernel(self.points, None, self.sigma, self.weights)
         others = self._share_of_others()
         value = log_mean_kernel(self.points, None, self.sigma, self.weights, None, True)
-        return value - (
-            math.log(others) if isinstance(others, float) else (others * self.weights).sum(-1).log()
-        )
+        if isinstance(others, float):
+            return value - math.log(others)
+        return value - weighted_mean(others, self.weights).log()
 
     def log_cross_potential(self, other: "Parzen") -> Tensor:
         """The log of the mean kernel between this set and another of the same width, (...)."""
@@ -66,10 +66,10 @@ class Parzen(NamedTuple):
         """`log_field` without each sample's own term, and each sample's share of those pairs."""
         others = self._share_of_others()
         field = log_kernel_field(self.points, None, self.sigma, self.weights, leave_one_out=True)
-        if isinstance(others, float):
+        if self.weights is None:
             return field - math.log(others), None
-        pairs = others * self.weights
-        return field - others.log(), pairs / pairs.sum(-1, keepdim=True)
+        pairs = self.weights * others
+        return field - torch.as_tensor(others).log(), pairs / pairs.sum(-1, keepdim=True)
 
     def result(self, value: Tensor) -> Tensor:
         return value if value.dtype == self.dtype else value.to(self.dtype)

@@ -33,7 +33,7 @@ def spectral_entropy(matrix: Tensor, alpha: float, precision: Precision) -> Tens
     if is_transformed() or torch.compiler.is_compiling():
         return _second_order_entropy(matrix, alpha, precision)
     if needs_gradient([matrix]):
-        return _SpectralEntropy.apply(matrix, alpha, precision)  # type: ignore[no-any-return]
+        return _SpectralEntropy.apply(matrix, alpha, precision)
     return _Spectrum.of(matrix, alpha, precision, vectors=False).entropy()
 
 

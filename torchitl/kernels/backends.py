@@ -80,7 +80,7 @@ def moments(backend: str, pairs: Pairs, need: Need) -> Moments:
 
 @functools.cache
 def load(backend: str) -> Backend:
-    return importlib.import_module(_MODULES[backend]).moments  # type: ignore[no-any-return]
+    return importlib.import_module(_MODULES[backend]).moments
 
 
 def _operator(backend: str, *arguments: object) -> list[Tensor]:
@@ -89,14 +89,16 @@ def _operator(backend: str, *arguments: object) -> list[Tensor]:
     results = _operator_shapes(backend, *arguments)
     if need.logs:
         results[-1] = results[-1].zero_() if shift is None else results[-1].copy_(shift)
-    results[: need.order + 1] = (moment.contiguous() for moment in sums if moment is not None)
+    for order, moment in enumerate(sums[: need.order + 1]):
+        results[order] = moment.sum_to_size(results[order].shape).contiguous()  # type: ignore[union-attr]
     return results
 
 
 def _operator_shapes(backend: str, *arguments: object) -> list[Tensor]:
-    x, need = Pairs(*arguments[:-3]).x, Need(*arguments[-3:])  # type: ignore[arg-type]
+    (x, _, sigma, *_), need = Pairs(*arguments[:-3]), Need(*arguments[-3:])  # type: ignore[arg-type]
     shifts = [x.new_empty(x.shape[:-1], dtype=widest_float(x.device))] if need.logs else []
-    return [x.new_empty(x.shape[:-1]), *(x.new_empty(x.shape) for _ in range(need.order)), *shifts]
+    shapes = [x.shape[:-1], x.shape, (*x.shape[:-1], sigma.shape[-1])]  # type: ignore[union-attr]
+    return [*(x.new_empty(shape) for shape in shapes[: need.order + 1]), *shifts]
 
 
 # `torch.library.custom_op` would import the compiler on first call, which takes seconds.

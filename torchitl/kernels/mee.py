@@ -49,7 +49,7 @@ def fused_or(statement: Statement, input: Tensor, target: Tensor, settings: Sett
     if backend not in _MODULES or is_transformed():
         return statement(input, target, settings)
     if needs_gradient((input, target)):
-        return _FusedLoss.apply(input, target, settings, statement, backend)  # type: ignore[no-any-return]
+        return _FusedLoss.apply(input, target, settings, statement, backend)
     return _run(backend, input, target, settings, False)[0]
 
 
@@ -57,13 +57,13 @@ def _run(
     backend: str, input: Tensor, target: Tensor, settings: Settings, gradient: bool
 ) -> tuple[Tensor, Tensor]:
     if torch.compiler.is_compiling():
-        return torch.ops.torchitl.mee(backend, input, target, *settings)  # type: ignore[no-any-return]
+        return torch.ops.torchitl.mee(backend, input, target, *settings)
     return _load(backend)(input, target, settings, gradient)
 
 
 @functools.cache
 def _load(backend: str) -> Fused:
-    return importlib.import_module(_MODULES[backend]).loss_and_gradient  # type: ignore[no-any-return]
+    return importlib.import_module(_MODULES[backend]).loss_and_gradient
 
 
 class _FusedLoss(torch.autograd.Function):

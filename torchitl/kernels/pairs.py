@@ -39,7 +39,8 @@ class Moments(NamedTuple):
 
     zeroth: Tensor  # (..., N): Σ c_ij
     first: Tensor | None  # (..., N, d): Σ c_ij t_ij, from order 1
-    second: Tensor | None  # (..., N, d): Σ c_ij t_ij², from order 2
+    # (..., N, d): Σ c_ij t_ij², from order 2. With one σ for all coordinates it may be their sum.
+    second: Tensor | None
     shift: Tensor | None  # (..., N), in the precision of the exponents; None is 0
 
 

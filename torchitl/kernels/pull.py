@@ -23,7 +23,7 @@ def kernel_pull(
     arguments = x, y, sigma, weights, log_scale
     if is_transformed() or (torch.compiler.is_compiling() and needs_gradient(arguments)):
         return _differentiable_pull(*arguments)
-    return _Pull.apply(*arguments, backends.backend_for(x))  # type: ignore[no-any-return]
+    return _Pull.apply(*arguments, backends.backend_for(x))
 
 
 def _pairs(x: Tensor, y: Tensor | None, sigma: Width, weights: Tensor | None) -> Pairs:

@@ -39,8 +39,8 @@ def log_mean_kernel(
     plain = y is None and weights_x is None and not leave_one_out and type(sigma) is float
     if plain and backends.backend_for(x) == "numba" and can_read(x) and x.numel():
         if x.requires_grad and torch.is_grad_enabled():
-            return _PlainSum.apply(x, sigma)  # type: ignore[no-any-return]
-        return _plain().value_and_gradient(x, sigma, False)[0]  # type: ignore[no-any-return]
+            return _PlainSum.apply(x, sigma)
+        return _plain().value_and_gradient(x, sigma, False)[0]
     return _log_sum(x, y, sigma, weights_x, None if y is None else weights_y, False, leave_one_out)
 
 
@@ -65,14 +65,14 @@ def _log_sum(*arguments: Any) -> Tensor:
         and 0 < arguments[0].numel() <= thresholds.NUMPY_MAX_ELEMENTS
     )
     if needs_gradient(arguments):
-        return _ArraySum.apply(*arguments) if small else _TensorSum.apply(*arguments, backend)  # type: ignore[no-any-return]
+        return _ArraySum.apply(*arguments) if small else _TensorSum.apply(*arguments, backend)
     if small:
         return _as_tensor(_array_forward(_as_arrays(arguments), 0)[0])
-    return LogSum(*arguments).forward(functools.partial(backends.moments, backend), 0)[0]  # type: ignore[no-any-return]
+    return LogSum(*arguments).forward(functools.partial(backends.moments, backend), 0)[0]
 
 
 def _differentiable_log_sum(*arguments: Any) -> Tensor:
-    return LogSum(*arguments).forward(tiled.differentiable_moments, 0)[0]  # type: ignore[no-any-return]
+    return LogSum(*arguments).forward(tiled.differentiable_moments, 0)[0]
 
 
 def _order(ctx: Any) -> int:
@@ -87,7 +87,7 @@ class _TensorSum(torch.autograd.Function):
         job, ctx.backend = LogSum(*arguments[:-1]), arguments[-1]
         value, state = job.forward(functools.partial(backends.moments, ctx.backend), _order(ctx))
         save(ctx, *job, *state)
-        return value  # type: ignore[no-any-return]
+        return value
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -136,7 +136,7 @@ class _PlainSum(torch.autograd.Function):
         value, gradient = _plain().value_and_gradient(x, sigma, True)
         ctx.save_for_backward(x, gradient)
         ctx.sigma = sigma
-        return value  # type: ignore[no-any-return]
+        return value
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -153,8 +153,8 @@ def _plain() -> ModuleType:
 
 
 def _as_arrays(arguments: Any) -> LogSum:
-    return LogSum(
-        *[each.numpy(force=True) if isinstance(each, Tensor) else each for each in arguments]
+    return LogSum._make(
+        [each.numpy(force=True) if isinstance(each, Tensor) else each for each in arguments]
     )
 
 

@@ -42,15 +42,16 @@ class Sums(NamedTuple):
 
     zeroth: Array  # (B, N)
     first: Array  # (B, N, d)
-    second: Array  # (B, N, d)
+    second: Array  # (B, N, 1) or (B, N, d), as sigma is
 
     @classmethod
-    def zeros(cls, x: Array, order: int) -> "Sums":
+    def zeros(cls, job: Job, order: int) -> "Sums":
+        x = job.x
         sets, count, dimensions = x.shape
         return cls(
             np.zeros((sets, count), x.dtype),
             np.zeros((sets, count, dimensions * (order > 0)), x.dtype),
-            np.zeros((sets, count, dimensions * (order > 1)), x.dtype),
+            np.zeros((sets, count, job.sigma.shape[1] * (order > 1)), x.dtype),
         )
 
     def sets(self, which: Any) -> "Sums":

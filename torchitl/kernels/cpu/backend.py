@@ -39,7 +39,7 @@ def moments(pairs: Pairs, need: Need) -> Moments:
     results: Any = (
         sums.zeroth.reshape(shape[:-1]),
         sums.first.reshape(shape) if need.order > 0 else None,
-        sums.second.reshape(shape) if need.order > 1 else None,
+        sums.second.reshape(*shape[:-1], -1) if need.order > 1 else None,
         None if shift is None else shift.reshape(shape[:-1]),
     )
     if isinstance(x, Tensor):
@@ -56,7 +56,7 @@ def as_array(values: Tensor | Array, shape: tuple[int, ...]) -> Array:
 
 def array_moments(job: Job, need: Need) -> tuple[Sums, Array | None]:
     """The sums and their shifts."""
-    sums = Sums.zeros(job.x, need.order)
+    sums = Sums.zeros(job, need.order)
     if job.offsets is not None:
         _sum_with_offsets(job, job.offsets, sums, need)
         return sums, None
@@ -105,7 +105,7 @@ def _sum_rows_again(job: Job, faint: Array, sums: Sums, order: int) -> Array:
     some = some._replace(
         x=job.x[sets, rows], y=some.columns, skip=rows if job.leave_one_out else None
     )
-    again, own_shift = Sums.zeros(some.x, order), np.empty(rows.shape)
+    again, own_shift = Sums.zeros(some, order), np.empty(rows.shape)
     fused_sums(some, again, own_shift)
     shift = np.zeros(faint.shape)
     for whole, part in zip((*sums, shift), (*again, own_shift), strict=True):
@@ -131,7 +131,7 @@ def _sum_with_offsets(job: Job, offsets: Array, sums: Sums, need: Need) -> None:
         offsets=offsets[sets, columns],
         skip=skip,
     )
-    rest = Sums.zeros(some.x, need.order)
+    rest = Sums.zeros(some, need.order)
     fused_sums(some, rest)
     for whole, part in zip(sums, rest, strict=True):
         whole[sets[:, 0]] += part

@@ -65,10 +65,12 @@ def _add_moments(job: Job, shift: Array | None, listed: Array, sums: Sums) -> No
     x, y, sigma, weights, _, offsets, skip = job
     # A float32 exponent of 100 is uncertain by 1e-5, so the log domain needs float64.
     like = _LIKE[x.itemsize if shift is None and offsets is None else 8]
+    # The compiler knows an argument that is None, but not one that is False.
+    symmetric, stretched = y is None or None, sigma.shape[1] > 1 or None
+    radial, squared = sums.second.shape[2] == 1 or None, sums.second.shape[2] > 1 or None
     add_moments(
-        x, y, sigma, weights, shift, offsets, skip, y is None or None, sigma.shape[1] > 1 or None,
-        sums.second.shape[2] > 0 or None, like, _tile_size(x.shape[2]), listed,
-        sums.zeroth[:, :, None], sums.first, sums.second,
+        x, y, sigma, weights, shift, offsets, skip, symmetric, stretched, radial, squared,
+        like, _tile_size(x.shape[2]), listed, sums.zeroth[:, :, None], sums.first, sums.second,
     )  # fmt: skip
 
 

@@ -10,6 +10,8 @@ between two nodes, from -1/2 to 1/2. `degree` is an empty array whose number of 
 polynomials' degree: as a part of its type, that is a constant to the compiler.
 """
 
+from typing import Any
+
 import numpy as np
 
 from torchitl._jit import jit, jit_helper
@@ -30,7 +32,7 @@ _LANES = lane_count(np.dtype(np.float64))
 
 
 @jit_helper
-def _cell_and_place(coordinate: float, width: float) -> tuple[int, float]:
+def _cell_and_place(coordinate: float, width: float) -> tuple[Any, float]:
     """The cell's number, and the place within it in [0, 1], without loss far from the origin."""
     rough = np.floor(coordinate * (1 / width))
     if abs(rough) >= 2.0**53:  # neighbouring floats are a cell apart, so only ties interact
@@ -42,7 +44,7 @@ def _cell_and_place(coordinate: float, width: float) -> tuple[int, float]:
 
 
 @jit_helper
-def _slot(table: Array, keys: Array, across: int, along: int) -> int:
+def _slot(table: Array, keys: Array, across: int, along: int) -> np.uint64:
     """Where the hash table has, or would have, a cell. It stores cell indices plus one."""
     mask = np.uint64(len(table) - 1)
     slot = np.uint64((along + across * 0x632BE5AB) * 0x2545F4914F6CDD1D >> 32) & mask
@@ -216,8 +218,9 @@ def gather(
                 first[i, 0] = slope = row_sum(across1) * once
                 first_squares += slope * slope
         if squared is not None:
-            second[i, -1] = row_sum(along2) * twice - value / 2
+            second[i, 0] = 0
+            second[i, -1] = width = row_sum(along2) * twice - value / 2
+            second_total += width
             if planar is not None:
-                second[i, 0] = row_sum(across2) * twice - value / 2
-            second_total += (second[i, 0] + second[i, -1]) / 2
+                second[i, 0] += row_sum(across2) * twice - value / 2
     return total, total_squares, first_squares, second_total

@@ -97,19 +97,21 @@ def add_zeroth(
     weights: Array | None,
     shifts: Array | None,
     offsets: Array | None,
+    radial: bool | None,
     at: Place,
     strip: Array,
     totals: Array,
     mirror: Array | None,
     tile_start: int,
 ) -> None:
-    """Turn the strip into weighted kernel values, and add them up.
+    """Turn the strip into weighted kernel values, and add them up; if `radial`, also times |t|².
 
     With a `mirror`, each pair also counts for its column. If the rows' weights matter there, the
     values that carry them go to the second half of the strip.
     """
     block, lane, first, end = at
-    total = full_block(strip, 0)
+    total = spread = full_block(strip, 0)
+    last = totals.shape[1] - 1
     for j in range(first, end):
         squared = load_block(strip, (j - first, 0, 0))
         if shifts is not None:
@@ -123,13 +125,25 @@ def add_zeroth(
                 kernel if weights is None else kernel * load_column(weights, (block, 0, lane))
             )
             add_column_products(mirror, (j - tile_start, 0, 0), mirrored, 1)
+            if radial is not None:
+                add_column_products(mirror, (j - tile_start, last, 0), mirrored, _finite(squared))
             if weights is not None:
                 store(strip, (len(strip) // 2 + j - first, 0, 0), mirrored)
         if weights is not None:
             kernel = kernel * load_row(weights, (j, 0, 0))
         store(strip, (j - first, 0, 0), kernel)
         total = total + kernel
+        if radial is not None:
+            spread = fma(kernel, _finite(squared), spread)
     add_row_sums(totals, (block, 0, lane), total)
+    if radial is not None:
+        add_row_sums(totals, (block, last, lane), spread)
+
+
+@jit_helper
+def _finite(squared: Array) -> Array:
+    """It may meet a kernel of 0."""
+    return minimum(squared, 1e38)
 
 
 @jit_helper
@@ -159,7 +173,7 @@ def add_moment(
         for j in range(first, end):
             factor = rows - load_row(y, (j, k, 0))
             if squared is not None:
-                factor = minimum(factor * factor, 1e38)  # finite, as it may meet a kernel of 0
+                factor = _finite(factor * factor)
             kernel = load_block(strip, (j - first, 0, 0))
             total = fma(kernel, factor, total)
             if mirror is not None:

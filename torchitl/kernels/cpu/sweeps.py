@@ -46,6 +46,7 @@ def add_moments(
     skip: Array | None,
     symmetric: bool | None,
     stretched: bool | None,
+    radial: bool | None,
     squared: bool | None,
     like: Array,
     size: int,
@@ -54,7 +55,10 @@ def add_moments(
     first: Array,
     second: Array,
 ) -> None:
-    """Add to the moments, with `zeroth` as (B, N, 1). If `symmetric`, visit only i < j."""
+    """Add to the moments, with `zeroth` as (B, N, 1). If `symmetric`, visit only i < j.
+
+    The second moment is wanted as one sum if `radial`, and for each coordinate if `squared`.
+    """
     sets, count, dimensions = x.shape
     lanes, slots = lanes_of(like), 1 + first.shape[2] + second.shape[2]
     strip = aligned_zeros((2 * size // lanes, ROWS, lanes), like)
@@ -73,7 +77,7 @@ def add_moments(
             pack_values(shifts, s, lanes, like),
             pack_values(offsets, s, lanes, like),
             pack_values(skip, s, lanes, like),
-            squared, tiles, strip, mirror, totals,
+            radial, squared, tiles, strip, mirror, totals,
         )  # fmt: skip
         for power, moment in enumerate((zeroth, first, second)):
             slot = 1 + (power - 1) * dimensions if power else 0
@@ -91,6 +95,7 @@ def _sum_tiles(
     shifts: Array | None,
     offsets: Array | None,
     skip: Array | None,
+    radial: bool | None,
     squared: bool | None,
     tiles: Array,
     strip: Array,
@@ -107,7 +112,9 @@ def _sum_tiles(
             strips.drop_absent(counts[1], skip, at, strip)
             if on_diagonal:
                 strips.drop_diagonal_and_below(at, strip)
-            strips.add_zeroth(rate, weights, shifts, offsets, at, strip, totals, mirror, start)
+            strips.add_zeroth(
+                rate, weights, shifts, offsets, radial, at, strip, totals, mirror, start
+            )
             if totals.shape[1] > 1:
                 strips.add_moment(x, y, weights, None, at, strip, totals, mirror, start)
             if squared is not None:
