@@ -152,3 +152,11 @@ def test_without_an_output_bias_it_stops_before_the_first_update(model, layer):
         runs.trainer(BiasCorrection(layer)).fit(module, runs.loader())
     runs.same_weights(model, before)
     assert runs.hooks(module) == 0
+
+
+def test_averaged_weights_are_refused(package):
+    trainer = runs.trainer(
+        BiasCorrection(), package.callbacks.EMAWeightAveraging(), package=package
+    )
+    with pytest.raises(ValueError, match="cannot centre the weights that EMAWeightAveraging"):
+        trainer.fit(runs.own_module(package=package), runs.loader())

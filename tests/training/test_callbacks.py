@@ -66,17 +66,21 @@ def test_compiled_training_ends_as_eager_training_does(part):
 
     results = []
     for compiled in (False, True):
-        module = runs.own_module(loss=torchitl.MEELoss())
+        module = MEERegressor(runs.network())
         model = module.model
         if compiled and part == "network":
             module.model = torch.compile(model, backend=backend)
             module.model(runs.samples(32)[0])  # a graph from before the hooks
-        run = torch.compile(module, backend=backend) if compiled and part == "module" else module
+        run = (
+            torch.compile(module, backend=backend, fullgraph=True)
+            if compiled and part == "module"
+            else module
+        )
         trainer = runs.trainer(*runs.all_callbacks())
-        trainer.fit(run, runs.loader())
+        trainer.fit(run, runs.loader(), runs.loader())
         results.append((model.state_dict(), trainer.callback_metrics))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
-    assert 0 < len(graphs) <= 3  # not one for each of the 16 widths
+    assert 0 < len(graphs) <= 6  # not one for each of the 16 widths
 
 
 def test_they_work_with_manual_optimization_and_layers_built_in_setup():
@@ -91,6 +95,14 @@ def test_they_work_with_manual_optimization_and_layers_built_in_setup():
 
     module.training_step = training_step
     trainer = runs.trainer(*runs.all_callbacks())
+    trainer.fit(module, runs.loader())
+    check_run(trainer, module)
+
+
+def test_they_allow_for_steps_that_are_skipped():
+    module, trainer = runs.own_module(), runs.trainer(*runs.all_callbacks())
+    step = module.training_step
+    module.training_step = lambda batch, batch_idx: step(batch, 0) if batch_idx % 3 else None
     trainer.fit(module, runs.loader())
     check_run(trainer, module)
 

@@ -28,9 +28,8 @@ def find_loss(
     if wanted is not None:
         loss = find_module(root, wanted, f"{callback}'s loss")[1]
         return getattr(loss, "_orig_mod", loss)
-    found: dict[str, nn.Module] = {
-        name: module for name, module in root.named_modules() if isinstance(module, kinds)
-    }
+    modules = dict(root.named_modules())
+    found = [name for name, module in modules.items() if isinstance(module, kinds)]
     if len(found) > 1:
         raise ValueError(
             f"{callback} found several losses in {type(root).__name__}: {_listed(found)}; "
@@ -42,7 +41,7 @@ def find_loss(
             "as an attribute, as in self.loss = torchitl.MEELoss(), or name a loss module with "
             "loss=<name>"
         )
-    return next(iter(found.values()))
+    return modules[found[0]]
 
 
 def check_choice(argument: str, choice: object) -> None:

@@ -17,13 +17,18 @@ from torchitl.lightning._listening import (
     thinned,
 )
 from torchitl.lightning._output_bias import OutputBias, OutputRecorder, has_bias
-from torchitl.lightning._packages import LightningModule, Trainer
+from torchitl.lightning._packages import PACKAGES, LightningModule, Trainer
 from torchitl.lightning._ranks import from_all_ranks
 
 _LONGEST_WINDOW = 4096
 _SHORTEST_WINDOW = 64
 _CARRIED = 128  # samples that outlive a correction, in case the next one comes a few samples later
 _AGREEMENT = 1.5  # in standard errors
+_WEIGHT_AVERAGING = tuple(
+    getattr(package.callbacks, name)
+    for package in PACKAGES
+    for name in ("WeightAveraging", "StochasticWeightAveraging")
+)
 
 
 class BiasCorrection(ErrorCallback):
@@ -82,6 +87,12 @@ class BiasCorrection(ErrorCallback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
+        for other in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(other, _WEIGHT_AVERAGING):
+                raise ValueError(
+                    f"BiasCorrection cannot centre the weights that {type(other).__name__} "
+                    "averages, as it never sees their errors; use MEELoss, which learns the offset"
+                )
         if self.layer is None:
             layers = list(pl_module.named_modules())
         else:

@@ -43,6 +43,7 @@ class MEERegressor(LightningModule):
                 raise TypeError(f"{name} must be an nn.Module instance, got {module!r}")
         self.lr = lr = as_positive("lr", lr)
         self._loss_was_given = loss is not None
+        self._unlogged: tuple[Tensor, int] | None = None
         self._sums: dict[int, Tensor] = {}  # by dataloader
 
         # Modules would be pickled into the checkpoint. A LightningCLI has plain data in their
@@ -64,16 +65,22 @@ class MEERegressor(LightningModule):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         prediction, target = self._prediction_and_target(batch)
         loss = self._scalar_loss(prediction, target)
-        self.log(
-            "train_loss",
-            loss,
-            on_step=False,
-            on_epoch=True,
-            prog_bar=True,
-            sync_dist=True,
-            batch_size=len(target),
-        )
+        self._unlogged = loss.detach(), len(target)
         return loss
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        # Not in `training_step`, as `torch.compile` cannot trace `self.log`.
+        if self._unlogged is not None:
+            (loss, size), self._unlogged = self._unlogged, None
+            self.log(
+                "train_loss",
+                loss,
+                on_step=False,
+                on_epoch=True,
+                prog_bar=True,
+                sync_dist=True,
+                batch_size=size,
+            )
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         prediction, target = self._prediction_and_target(batch)
