@@ -5,7 +5,11 @@
 Class paths are looked up in the working directory too.
 """
 
+import codecs
+import locale
+import os
 import pkgutil
+import subprocess
 import sys
 from collections.abc import Iterator
 from importlib import import_module
@@ -53,6 +57,10 @@ def lightning_package(arguments: list[str]) -> str:
 
 
 def main() -> None:
+    if codecs.lookup(locale.getpreferredencoding(False)).name != "utf-8":
+        # YAML is UTF-8, but jsonargparse reads it in the locale's encoding.
+        command = [sys.executable, "-X", "utf8", *sys.argv]
+        sys.exit(subprocess.call(command, env=os.environ | {"PYTHONUTF8": "1"}))
     sys.path.append(str(Path.cwd()))
     import_module("torchitl.lightning")  # so that its classes can be given by their short names
     import_module(f"{lightning_package(sys.argv[1:])}.cli").LightningCLI()

@@ -87,6 +87,13 @@ def test_a_windows_file_gives_the_same_model(train):
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
+def test_a_config_is_utf8_in_any_locale():
+    Path("greek.yaml").write_text("# σ\n" + MEE.read_text(), encoding="utf-8")
+    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, SCRIPT, "fit", "--config=greek.yaml", "--print_config"]
+    assert "lr: 0.003" in subprocess.check_output(command, env=os.environ | ascii_locale, text=True)
+
+
 def test_own_classes_of_either_package_are_found(train, package):
     module = "own_" + package.__name__.replace(".", "_")
     Path(f"{module}.py").write_text(OWN_CLASSES.format(package=package.__name__))
