@@ -4,8 +4,10 @@ Read them as `thresholds.NAME`, so that tests can move them. docs/performance.md
 """
 
 # The series costs the same per point whatever N is. It wins once the average point has this many
-# partners (NM / (N + M)), by dimension, on its coarse grid.
-SERIES_MIN_PARTNERS = {1: 200, 2: 600}
+# partners, by dimension: N/2 within a set, and 2NM / (N + M) between two.
+SERIES_MIN_PARTNERS = {1: 220, 2: 500}
+# In two dimensions the fine grid needs this many times as many to beat float32 differences.
+FINE_PLANE_HANDICAP = 2.4
 # It gives up when the points are so scattered that it has fewer than this many per grid cell.
 SERIES_MIN_POINTS_PER_CELL = {1: 4, 2: 32}
 

@@ -36,7 +36,11 @@ def series_pays(job: Job, need: Need) -> bool:
     if dimensions not in thresholds.SERIES_MIN_PARTNERS:
         return False
     partners = count / 2 if job.y is None else 2 / (1 / count + 1 / job.y.shape[1])
-    cost = 1 if _starts_coarse(job, need) else _cost(FINE, dimensions) * 4 / job.x.itemsize
+    cost = (
+        thresholds.FINE_PLANE_HANDICAP
+        if dimensions == 2 and need.rows and job.x.itemsize == 4
+        else 1
+    )
     return bool(partners >= thresholds.SERIES_MIN_PARTNERS[dimensions] * cost)
 
 

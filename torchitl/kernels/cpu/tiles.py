@@ -12,7 +12,7 @@ from torchitl.kernels.cpu.arrays import Array, Job
 CUTOFF = {4: 36.0, 8: 64.0}
 _MAX_LISTED = 2**18  # tiles considered at a time, so that no list is quadratic in size
 _TRIAL_PAIRS = 512
-_MIN_SHARE_OUT_OF_REACH = 0.4
+_MIN_SHARE_OUT_OF_REACH = 0.6
 
 
 @functools.lru_cache(maxsize=16)
