@@ -224,3 +224,24 @@ def test_memory_stays_flat_over_50_000_steps():
         print(megabytes("VmRSS") - before)
     """
     assert float(output_of(start(_MEGABYTES + code))) < 10
+
+
+@pytest.mark.parametrize("features", [{"avx": True}, {}], ids=["256 bits", "128 bits"])
+def test_processors_with_narrower_registers(features, tmp_path):
+    code = f"""
+        from unittest import mock
+        import numba
+        with mock.patch("llvmlite.binding.get_host_cpu_features", lambda: {features}):
+            from torchitl.kernels.cpu import lanes
+        from tests.contract.checks import assert_matches_reference
+        from tests.contract.measures import Measure
+        sigma = torch.tensor(1.0).double()
+        for count, dimensions in [(77, 19), (600, 1)]:
+            measure = Measure("cs_divergence", dict(x=count, y=count), terms=1)
+            arguments = measure.arguments(dimensions, sigma=sigma)
+            arguments["y"] = (arguments["y"] + 25 / dimensions**0.5).float().double()
+            assert_matches_reference(measure, arguments, torch.float32)
+        print(lanes.ROW_BYTES)
+    """
+    process = start(code, PACKAGE.parent, NUMBA_CACHE_DIR=str(tmp_path))
+    assert output_of(process) == ("64" if features else "32")
