@@ -159,7 +159,10 @@ def test_mixture_of_many_samples_is_fitted_to_them_all():
         (lambda x: est.maxent_entropy(x[:, 0], moments=13), "moments .* got 13"),
         (lambda x: est.graph_entropy(x, alpha=1), "alpha .* got 1"),
         (lambda x: est.graph_entropy(x, alpha=0.5, graph="tsp"), "graph .* got 'tsp'"),
-        (lambda x: est.mixture_entropy(np.exp(30 * x[:, [0, 0]])), "use knn_entropy"),
+        (
+            lambda x: est.mixture_entropy(np.vstack([x, [[1e15] * 2, [1.1e15] * 2, [1e30] * 2]])),
+            "use knn_entropy",
+        ),
         (lambda x: est.mixture_entropy(x, components=50), "components=50 and N=50"),
     ],
 )

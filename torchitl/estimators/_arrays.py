@@ -3,6 +3,7 @@
 Inside the package a sample is a C-contiguous float64 array `(d, N)`: one row per coordinate.
 """
 
+import datetime
 import math
 import numbers
 from collections.abc import Iterator, Mapping, Sized, ValuesView
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 _EXACT_INTEGERS = 2**53  # float64 holds every integer up to here
+_TIMES = (datetime.date, datetime.timedelta)
 
 
 def as_array(values: Any, name: str) -> np.ndarray:
@@ -72,7 +74,8 @@ def as_scalars(values: Any, name: str) -> np.ndarray:
 
 def as_samples_of_one_space(named: Mapping[str, Any]) -> list[np.ndarray]:
     """Samples of one dimension that keep their positions relative to each other."""
-    columns = {name: as_columns(values, name) for name, values in named.items()}
+    labels = getattr(next(iter(named.values())), "columns", None)
+    columns = {name: as_columns(in_order_of(each, labels), name) for name, each in named.items()}
     _check_equal({name: len(each) for name, each in columns.items()}, "dimension")
     shifted = [
         as_floats(dict(zip(named, group, strict=True)))
@@ -83,8 +86,8 @@ def as_samples_of_one_space(named: Mapping[str, Any]) -> list[np.ndarray]:
 
 def as_floats(named: Mapping[str, np.ndarray]) -> list[np.ndarray]:
     """Finite float64 arrays. Huge integers, such as timestamps, move to a common origin."""
-    if all(array.dtype.kind in "mM" for array in named.values()):  # count in the finest unit
-        tick = np.result_type(*named.values())
+    named = {name: as_times(array, name) for name, array in named.items()}
+    if (tick := common_tick(*named.values())) is not None:
         named = {name: array.astype(tick).astype(np.int64) for name, array in named.items()}
     arrays = [_numeric(array, name) for name, array in named.items()]
     origin = next((_middle(array) for array in arrays if _would_round(array)), 0)
@@ -92,6 +95,26 @@ def as_floats(named: Mapping[str, np.ndarray]) -> list[np.ndarray]:
     for name, array in zip(named, floats, strict=True):
         check_finite(array, name)
     return floats
+
+
+def as_times(array: np.ndarray, name: str) -> np.ndarray:
+    """Python's and pandas' dates, times and durations as NumPy's. Other arrays stay as they are."""
+    if array.dtype != object or not all(isinstance(item, _TIMES) for item in array.flat):
+        return array
+    return as_array(np.array([_numpy_time(item) for item in array.flat]), name).reshape(array.shape)
+
+
+def common_tick(*arrays: np.ndarray) -> np.dtype | None:
+    """The dtype with the finest unit, if all of these are times or durations."""
+    return np.result_type(*arrays) if all(array.dtype.kind in "mM" for array in arrays) else None
+
+
+def in_order_of(table: Any, labels: Any) -> Any:
+    """A DataFrame with its columns in this order, if it has just these. Anything else as it is."""
+    own = getattr(table, "columns", None)
+    if own is None or labels is None or len(set(own)) < len(own) or len(own) != len(labels):
+        return table
+    return table[list(labels)] if set(own) == set(labels) else table
 
 
 def as_masses(values: Any, name: str) -> np.ndarray:
@@ -103,6 +126,13 @@ def as_masses(values: Any, name: str) -> np.ndarray:
     if highest == 0:
         raise ValueError(f"{name} must not be all 0")
     return masses
+
+
+def as_shares(masses: np.ndarray) -> np.ndarray:
+    """Masses divided by their sum, even where that would overflow."""
+    with np.errstate(over="ignore"):
+        total = masses.sum()
+    return masses / total if total < math.inf else as_shares(masses / masses.max())
 
 
 def check_finite(array: np.ndarray, name: str) -> tuple[float, float]:
@@ -131,6 +161,16 @@ def _check_equal(sizes: Mapping[str, int], what: str) -> None:
 
 def _stack(columns: list[np.ndarray]) -> np.ndarray:
     return np.ascontiguousarray(columns[0])[None] if len(columns) == 1 else np.stack(columns)
+
+
+def _numpy_time(item: Any) -> np.datetime64 | np.timedelta64:
+    if hasattr(item, "to_numpy"):  # pandas, with nanoseconds
+        return item.to_numpy()
+    if isinstance(item, datetime.timedelta):
+        return np.timedelta64(item)
+    if getattr(item, "tzinfo", None) is not None:
+        item = item.astimezone(datetime.UTC).replace(tzinfo=None)
+    return np.datetime64(item)
 
 
 def _numeric(array: np.ndarray, name: str) -> np.ndarray:

@@ -14,6 +14,7 @@ Correction = Literal["miller", "harris", "bub"] | None
 _MOST_FITTED = 11  # terms; those of larger counts stay Miller's
 _RARE = 30  # beyond this expected count, Miller's terms are as good as unbiased
 _MESH = 200
+_MOST_SYMBOLS = 20  # for each sample; the terms of more unseen ones add up without bound
 
 
 def check_correction(correction: Correction, alpha: float = 1) -> None:
@@ -27,6 +28,7 @@ def shannon_entropy(counts: np.ndarray, correction: Correction, alphabet: float)
     """The entropy of positive `counts`, drawn from `alphabet` possible symbols."""
     total = float(counts.sum())
     if correction == "bub" and alphabet > 1:
+        alphabet = min(alphabet, _MOST_SYMBOLS * total)
         fitted = _best_upper_bound_terms(total, alphabet)
         rare = counts < len(fitted)
         unseen = (alphabet - len(counts)) * fitted[0]

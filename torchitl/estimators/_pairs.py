@@ -3,8 +3,8 @@
 import numpy as np
 
 from torchitl.estimators._arrays import check_paired
+from torchitl.estimators._copies import drop_copies
 from torchitl.estimators._scales import varying
-from torchitl.estimators._ties import drop_copies
 
 
 def joint_sample(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, int] | None:

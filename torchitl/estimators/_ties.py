@@ -6,30 +6,20 @@ data's resolution again. Resampling repeats whole rows, so the copies are droppe
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from scipy.ndimage import rank_filter
 
 from torchitl.estimators._arguments import generator, whole
-from torchitl.estimators._symbols import encode, join
+from torchitl.estimators._copies import counts_without_copies
+from torchitl.estimators._levels import count_ties, levels_of, merge_roundoff, regularity
 
 _NEARBY_GAPS = 8  # on each side of a value, to judge the resolution there
-_ROUNDOFF_JUMP = 500  # gaps this much smaller than all others are errors of arithmetic
-_FEWEST_ORIGINALS = 32  # with fewer distinct rows, copies cannot be told from categories
-_MOST_COPIES = 10  # on average; more suggests categories
+_ON_GRID = 0.15  # the least regularity of rounded data
+_FEWEST_HEAPS = 6
 
 
-def count_ties(ordered: np.ndarray) -> int:
-    """How many values of a sorted array equal the one before."""
-    return int(np.count_nonzero(ordered[1:] == ordered[:-1]))
-
-
-def levels_of(ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct values of a sorted array, and how often each occurs."""
-    starts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1], [True]]))
-    return ordered[starts[:-1]], np.diff(starts)
-
-
-def exact_offset(ordered: np.ndarray) -> float:
+def exact_offset(values: np.ndarray) -> float:
     """A shift that frees digits where values are far from 0, and never rounds any away."""
-    lowest, highest = float(ordered[0]), float(ordered[-1])
+    lowest, highest = float(values.min()), float(values.max())
     return lowest if highest - lowest <= min(abs(lowest), abs(highest)) else 0.0
 
 
@@ -40,87 +30,75 @@ def sorted_without_ties(column: np.ndarray, seed: int) -> np.ndarray:
     if not count_ties(ordered) or ordered[0] == ordered[-1]:
         return ordered
     levels, counts = levels_of(ordered)
-    if _are_copied_values(levels, counts):
+    counts = counts_without_copies(levels, counts)
+    if counts.max() == 1:
         return levels
-    spread = _spread(levels, counts, generator(seed))
+    spread = _spread(levels - exact_offset(levels), counts, generator(seed))
     spread.sort()
     return spread
 
 
 def spread_ties(column: np.ndarray, seed: int, stream: int) -> np.ndarray:
     """Move tied values at random within their resolution. The column may come back shifted."""
+    return _spread_unsorted(column - exact_offset(column), generator(seed, stream))
+
+
+def pool(x: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:
+    """Two `(d, ·)` samples as one. Where one is rounded more coarsely, that is undone first.
+
+    Otherwise the grid alone would tell the samples apart. The result may be shifted.
+    """
+    pooled = np.concatenate([x, y], axis=1)
+    for axis, column in enumerate(pooled):
+        column -= exact_offset(column)
+        parts = np.split(column, [x.shape[1]])
+        grids = [merge_roundoff(*levels_of(np.sort(part))) for part in parts]
+        coarse, fine = sorted(grids, key=lambda grid: len(grid[0]))
+        if not _is_coarser(*coarse, fine[0]):
+            continue
+        # A mass that both have must stay one point.
+        masses = fine[0][fine[1] > np.maximum(10 * _background(fine[1]), fine[1].sum() / 50)]
+        random = generator(seed, len(pooled) + 1 + axis)
+        for part in parts:
+            part[:] = np.where(np.isin(part, masses), part, _spread_unsorted(part, random))
+    return pooled
+
+
+def _is_coarser(levels: np.ndarray, counts: np.ndarray, others: np.ndarray) -> bool:
+    """Whether the levels are a grid with ties, and there are many other values between them."""
+    if len(levels) < _FEWEST_HEAPS or counts.max() == 1:
+        return False
+    between = int(np.count_nonzero((levels[0] <= others) & (others <= levels[-1])))
+    return between > 1.5 * len(levels) and regularity(np.diff(levels)) > _ON_GRID
+
+
+def _spread_unsorted(column: np.ndarray, random: np.random.Generator) -> np.ndarray:
     order = np.argsort(column)
     spread = np.empty_like(column)
-    spread[order] = _spread(*levels_of(column[order]), generator(seed, stream))
+    spread[order] = _spread(*levels_of(column[order]), random)
     return spread
-
-
-def drop_copies(sample: np.ndarray) -> np.ndarray:
-    """Keep one of each row that was repeated as a whole, as by a bootstrap or a table join."""
-    if not all(count_ties(np.sort(column)) for column in sample):
-        return sample
-    rows = join(*(encode(column, "x") for column in sample))
-    repeats = rows.counts()
-    repeats = repeats[repeats > 0]
-    if len(repeats) == len(rows.codes) or not _are_few_repeats(repeats):
-        return sample
-    values = [levels_of(np.sort(column)) for column in sample]
-    finest = max(range(len(sample)), key=lambda axis: len(values[axis][0]))
-    levels, counts = values[finest]
-    if len(repeats) < 1.02 * len(levels):  # one coordinate all but tells the rows apart
-        copied = _are_copied_values(levels, counts) and (counts - 1).sum() < 2 * (repeats - 1).sum()
-    else:  # rounding puts as many pairs in one cell of the grid as in two adjacent cells
-        copied = repeats @ (repeats - 1) > 4 * _adjacent_pairs(sample, finest, levels)
-    if not copied:
-        return sample
-    return sample.take(np.sort(np.unique(rows.codes, return_index=True)[1]), axis=1)
-
-
-def _adjacent_pairs(sample: np.ndarray, axis: int, levels: np.ndarray) -> int:
-    """How many pairs of rows are one level apart on this axis, and otherwise equal."""
-    others = join(*(encode(column, "x") for column in np.delete(sample, axis, axis=0)))
-    keys = others.codes * (len(levels) + 1) + np.searchsorted(levels, sample[axis])
-    cells, counts = levels_of(np.sort(keys))
-    return int((counts[1:] * counts[:-1])[np.diff(cells) == 1].sum())
-
-
-def _are_few_repeats(counts: np.ndarray) -> bool:
-    """Whether there are many originals, each repeated a few times and none far more often."""
-    typical = counts.mean()
-    few = typical <= _MOST_COPIES and counts.max() <= _MOST_COPIES * typical
-    return len(counts) >= _FEWEST_ORIGINALS and bool(few)
-
-
-def _are_copied_values(levels: np.ndarray, counts: np.ndarray) -> bool:
-    """Whether the levels are too irregular to be a grid that rounding could have tied them on."""
-    if not _are_few_repeats(counts):
-        return False
-    ties = min(1.0, counts.sum() / len(levels) - 1)
-    return _regularity(np.diff(_merge_roundoff(levels, counts)[0])) < 0.01 + 0.15 * ties
-
-
-def _regularity(gaps: np.ndarray) -> float:
-    """The share of gaps that equal the next: 0.005 for continuous data, and 1 for a full grid."""
-    return np.count_nonzero(np.abs(np.diff(gaps)) < 0.01 * gaps[1:]) / len(gaps)
-
-
-def _merge_roundoff(levels: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Join levels like 0.1 + 0.2 and 0.3, which arithmetic on rounded data leaves behind."""
-    gaps = np.diff(levels)
-    # A jump with only a few gaps above it sets off clusters or outliers, not the levels of a grid.
-    sizes = np.sort(gaps)[: -max(3, len(gaps) // 16)]
-    jumps = np.flatnonzero(sizes[1:] / _ROUNDOFF_JUMP > sizes[:-1])
-    if not jumps.size:
-        return levels, counts
-    starts = np.flatnonzero(np.concatenate([[True], gaps > sizes[jumps[-1]]]))
-    return levels[starts], np.add.reduceat(counts, starts)
 
 
 def _spread(levels: np.ndarray, counts: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """Draw `counts` values around each level, uniformly over the resolution there."""
-    levels, counts = _merge_roundoff(levels - exact_offset(levels), counts)
+    levels, counts = merge_roundoff(levels, counts)
+    widths = np.repeat(_resolution(levels, counts), counts)
+    values = random.random(len(widths)) - 0.5
+    background = _background(counts)
+    if (heaps := _heaps(levels, counts, background)) is not None:
+        heaped = np.repeat(heaps, counts)
+        wide = np.repeat(_resolution(levels[heaps], counts[heaps]), counts[heaps])
+        usual = np.repeat((background / counts)[heaps], counts[heaps])
+        widths[heaped] = np.where(random.random(len(wide)) < usual, widths[heaped], wide)
+    values *= widths
+    values += np.repeat(levels, counts)
+    return values
+
+
+def _resolution(levels: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The width that each level stands for. Off a grid, only tied levels have one."""
     gaps, tied = np.diff(levels), np.flatnonzero(counts > 1)
-    moved = np.arange(len(levels)) if _regularity(gaps) > 0.15 else tied
+    moved = np.arange(len(levels)) if regularity(gaps) > _ON_GRID else tied
     # A local median follows a resolution that varies, as that of bfloat16 does.
     nearby = sliding_window_view(np.pad(gaps, _NEARBY_GAPS, "symmetric"), 2 * _NEARBY_GAPS)
     widths = np.zeros(len(levels))
@@ -128,7 +106,18 @@ def _spread(levels: np.ndarray, counts: np.ndarray, random: np.random.Generator)
     # Tied levels must not run into each other, or information would be lost.
     room = np.diff(levels[tied], prepend=-np.inf, append=np.inf)
     widths[tied] = np.minimum(widths[tied], np.minimum(room[:-1], room[1:]))
-    values = random.random(counts.sum())
-    values *= np.repeat(widths, counts)
-    values += np.repeat(levels - widths / 2, counts)
-    return values
+    return widths
+
+
+def _heaps(levels: np.ndarray, counts: np.ndarray, background: np.ndarray) -> np.ndarray | None:
+    """The levels of a wider grid that some of the values were rounded to, if there is one."""
+    for factor in (3, 8):  # among many levels, chance alone makes low heaps
+        heaps = counts > factor * background + 1
+        if heaps.sum() >= _FEWEST_HEAPS and regularity(np.diff(levels[heaps])) > 0.5:
+            return heaps
+    return None
+
+
+def _background(counts: np.ndarray) -> np.ndarray:
+    """The usual count near each level, which heaps on up to half the levels do not raise."""
+    return rank_filter(counts, 3, size=9, mode="mirror")

@@ -8,7 +8,7 @@ from scipy import special
 from scipy.sparse.csgraph import connected_components
 
 from torchitl.estimators._arguments import nats_per_unit
-from torchitl.estimators._arrays import as_masses
+from torchitl.estimators._arrays import as_masses, in_order_of
 
 _ROW_SUM_SLACK = 0.02  # lets in matrices that were rounded for print, or to bfloat16
 _TOLERANCE = 1e-11  # nats between the upper and the lower bound on the capacity
@@ -65,13 +65,14 @@ def markov_entropy_rate(transition: Any, *, base: float = math.e) -> float:
 
     Args:
         transition: P, of shape `(states, states)`. Row i is the distribution after state i.
+            The columns of a DataFrame are matched to its rows by label.
         base: Base of the logarithm.
 
     >>> round(markov_entropy_rate([[0.9, 0.1], [0.8, 0.2]], base=2), 4)
     0.4971
     """
     unit = nats_per_unit(base)
-    chain = _as_transition(transition)
+    chain = _as_transition(in_order_of(transition, getattr(transition, "index", None)))
     if chain.shape[0] != chain.shape[1]:
         raise ValueError(f"transition must be square, got shape {chain.shape}")
     surprise = special.entr(chain).sum(axis=1)

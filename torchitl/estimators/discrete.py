@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from torchitl.estimators._arguments import nats_per_unit, renyi_order, whole
-from torchitl.estimators._arrays import as_masses, check_paired
+from torchitl.estimators._arrays import as_masses, as_shares, check_paired
 from torchitl.estimators._corrections import Correction, check_correction, shannon_entropy
 from torchitl.estimators._means import log_power_mean
 from torchitl.estimators._symbols import Symbols, as_symbols, contingency, count_symbols
@@ -55,7 +55,8 @@ def entropy_from_counts(
         alpha: Rényi's order, from 0 to inf.
         correction: For N samples in M occupied bins, `"miller"` adds `(M - 1) / 2N`, and
             `"harris"` also `(Σ 1/p - 1) / 12N²`. `"bub"` is Paninski's best upper bound, for
-            N as small as the number of bins; give it the empty bins too.
+            N as small as the number of bins; give it the empty bins too. Of those, it allows
+            for up to 20 N.
         base: Base of the logarithm.
 
     >>> round(entropy_from_counts([4, 2, 1, 1], correction="miller"), 4)
@@ -67,7 +68,11 @@ def entropy_from_counts(
     masses = as_masses(values, "counts").ravel()
     if correction is not None and (broken := masses[masses != np.rint(masses)]).size:
         raise ValueError(f"correction={correction!r} needs whole counts, got {broken[0]}")
-    return _entropy(masses, alpha, correction, masses.size) / unit
+    with np.errstate(all="ignore"):
+        entropy = _entropy(masses, alpha, correction, masses.size)
+    if not math.isfinite(entropy):  # the sum overflowed, or a share underflowed
+        entropy = _entropy(as_shares(masses), alpha, None, masses.size)
+    return entropy / unit
 
 
 def conditional_entropy(y: Any, x: Any, *, base: float = math.e) -> float:
@@ -113,7 +118,7 @@ def discrete_divergence(p: Any, q: Any, *, alpha: float = 1, base: float = math.
 
     Args:
         p: Probabilities or counts in any shape. They are normalised.
-        q: The same for the reference. Two mappings, or pandas Series, are matched by label.
+        q: The same for the reference. Two mappings or pandas objects are matched by label.
         alpha: Rényi's order, from 0 to inf.
         base: Base of the logarithm.
 
@@ -122,13 +127,13 @@ def discrete_divergence(p: Any, q: Any, *, alpha: float = 1, base: float = math.
     """
     unit, alpha = nats_per_unit(base), renyi_order(alpha)
     if _is_labelled(p) and _is_labelled(q):
-        p, q = dict(p.items()), dict(q.items())
+        p, q = _by_label(p), _by_label(q)
         labels = p | q
         p, q = ([masses.get(label, 0) for label in labels] for masses in (p, q))
     p, q = as_masses(p, "p"), as_masses(q, "q")
     if p.shape != q.shape:
         raise ValueError(f"p and q must have the same shape, got {p.shape} and {q.shape}")
-    p, q = (p / p.sum()).ravel(), (q / q.sum()).ravel()
+    p, q = as_shares(p).ravel(), as_shares(q).ravel()
     if not p.all():
         p, q = p[p > 0], q[p > 0]
     with np.errstate(divide="ignore"):
@@ -169,4 +174,13 @@ def _entropy(counts: np.ndarray, alpha: float, correction: Correction, alphabet:
 
 
 def _is_labelled(values: Any) -> bool:
-    return isinstance(values, Mapping) or (hasattr(values, "items") and values.ndim == 1)
+    """Whether this is a mapping, or a pandas object in which no label repeats."""
+    if not hasattr(values, "axes"):
+        return isinstance(values, Mapping)
+    return all(labels.is_unique for labels in values.axes)
+
+
+def _by_label(values: Any) -> dict:
+    if not hasattr(values, "columns"):
+        return dict(values.items())
+    return {(row, name): mass for name, column in values.items() for row, mass in column.items()}

@@ -9,9 +9,10 @@ from scipy.special import digamma
 
 from torchitl.estimators._arguments import fraction, generator, nats_per_unit, one_of, whole
 from torchitl.estimators._arrays import as_sample, as_samples_of_one_space, as_scalars
+from torchitl.estimators._copies import drop_copies
 from torchitl.estimators._means import log_power_mean
 from torchitl.estimators._pairs import joint_sample
-from torchitl.estimators._scales import ranks, standardize, varying
+from torchitl.estimators._scales import ranks, standardize, varying, whiten
 from torchitl.estimators._search import (
     distances_to,
     log_ball_volume,
@@ -19,7 +20,7 @@ from torchitl.estimators._search import (
     neighbor_distances,
 )
 from torchitl.estimators._spanning import spanning_tree
-from torchitl.estimators._ties import drop_copies
+from torchitl.estimators._ties import pool
 from torchitl.estimators.neighbors import log_neighbor_volumes
 
 _REFERENCE_POINTS = 2**15  # leaves a simulated constant about 0.003 nats of noise
@@ -61,7 +62,7 @@ def graph_entropy(
         return -math.inf
     if graph == "knn":
         return _neighbor_entropy(log_neighbor_volumes(sample, k, seed), k, power) / unit
-    points, log_scale = standardize(drop_copies(sample), seed)
+    points, log_scale = whiten(sample, seed)
     log_volumes = _log_edge_volumes(spanning_tree(points)[1], points)
     return (_tree_entropy(log_volumes, len(points), power) + log_scale) / unit
 
@@ -129,7 +130,7 @@ def mst_divergence(
     n, m = first.shape[1], second.shape[1]
     if power is not None and min(n, m) < _DENSITY_NEIGHBOR:
         raise ValueError(f"x and y need {_DENSITY_NEIGHBOR} samples each, got {n} and {m}")
-    pooled = np.concatenate([first, second], axis=1)
+    pooled = pool(first, second, seed)
     if not (kept := varying(pooled)).any():
         return 0.0
     points, _ = standardize(pooled[kept], seed)

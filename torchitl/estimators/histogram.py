@@ -9,8 +9,9 @@ from torchitl._jit import jit
 from torchitl.estimators._arguments import nats_per_unit, whole
 from torchitl.estimators._arrays import as_array, as_columns, as_floats, check_paired
 from torchitl.estimators._corrections import Correction, check_correction, shannon_entropy
+from torchitl.estimators._levels import count_ties
 from torchitl.estimators._symbols import Symbols, join
-from torchitl.estimators._ties import count_ties, spread_ties
+from torchitl.estimators._ties import spread_ties
 from torchitl.estimators.discrete import table_information
 
 _MOST_BINS = 10**7  # in one coordinate
@@ -88,7 +89,7 @@ def histogram_mutual_information(
 
 def _axes(variables: dict[str, list[np.ndarray]], bins: Any) -> list[_Axis]:
     named = [(name, column) for name, columns in variables.items() for column in columns]
-    if _is_number(bins) or (len(bins) != len(named) and all(map(_is_number, bins))):
+    if _is_number(bins) or _are_edges(bins, len(named)):
         bins = [bins] * len(named)
     if len(bins) != len(named):
         raise ValueError(f"bins must have one entry a coordinate, got {len(bins)} for {len(named)}")
@@ -99,18 +100,25 @@ def _is_number(bins: Any) -> bool:
     return isinstance(bins, str) or not hasattr(bins, "__len__") or getattr(bins, "ndim", 1) == 0
 
 
+def _are_edges(bins: Any, coordinates: int) -> bool:
+    """Whether this is one row of numbers, other than an integer for each coordinate."""
+    counts = len(bins) == coordinates and all(isinstance(each, int | np.integer) for each in bins)
+    return not counts and all(map(_is_number, bins))
+
+
 def _axis(name: str, column: np.ndarray, bins: Any) -> _Axis:
     if _is_number(bins):
         if whole(bins, "bins") > _MOST_BINS:
             raise ValueError(f"bins must be at most {_MOST_BINS}, got {bins}")
         return _Axis(np.ascontiguousarray(as_floats({name: column})[0]), int(bins))
-    values, edges = as_floats({name: column, "bins": as_array(bins, "bins")})
+    given = as_array(bins, "bins")
+    values, edges = as_floats({name: column, "bins": given})
     if edges.ndim != 1 or len(edges) < 2 or (np.diff(edges) <= 0).any():
         raise ValueError(f"the edges in bins must be two or more rising numbers, got {bins!r}")
     if values.min() < edges[0] or values.max() > edges[-1]:
         raise ValueError(
             f"bins must cover {name}, which runs from {column.min()} to {column.max()}, "
-            f"got edges from {bins[0]} to {bins[-1]}"
+            f"got edges from {given[0]} to {given[-1]}"
         )
     return _Axis(values, edges)
 

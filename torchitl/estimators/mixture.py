@@ -1,6 +1,7 @@
 """Entropy of a Gaussian mixture that is fitted to the samples."""
 
 import math
+import threading
 import warnings
 from typing import Any
 
@@ -10,14 +11,14 @@ from scipy import special
 from torchitl.estimators._arguments import generator, nats_per_unit, renyi_order, require, whole
 from torchitl.estimators._arrays import as_sample
 from torchitl.estimators._means import log_power_mean
-from torchitl.estimators._scales import standardize, varying
-from torchitl.estimators._ties import drop_copies
+from torchitl.estimators._scales import varying, whiten
 
 _RIDGE = 1e-6  # added to each variance, with the coordinates at unit scale
 _MOST_COMPONENTS = 16
 _PATIENCE = 3  # sizes that are tried past the best one
 _SELECTION_SAMPLES = 10_000  # sizes are compared on at most this many
 _DRAWS = 100_000
+_FILTERS = threading.Lock()  # two threads in `catch_warnings` would leave their filters behind
 
 
 def mixture_entropy(
@@ -51,7 +52,11 @@ def mixture_entropy(
     sample = as_sample(x, "x")
     if not varying(sample).all():
         return -math.inf
-    points, log_scale = standardize(drop_copies(sample), seed)
+    if sample.shape[1] <= len(sample):
+        raise ValueError(f"x needs more samples than coordinates, got shape {sample.T.shape}")
+    points, log_scale = whiten(sample, seed)
+    if log_scale == -math.inf:
+        return log_scale
     if components is None:
         model = _select(points, random)
     else:
@@ -104,7 +109,8 @@ def _fit(points: np.ndarray, components: int, random: np.random.Generator) -> An
 
 
 def _run_em(model: Any, points: np.ndarray) -> Any:
-    with warnings.catch_warnings():  # EM that is still creeping has the entropy right already
+    # EM that is still creeping has the entropy right already.
+    with _FILTERS, warnings.catch_warnings():
         warnings.simplefilter(
             "ignore", require("sklearn.exceptions", "scikit-learn").ConvergenceWarning
         )

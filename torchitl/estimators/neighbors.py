@@ -9,7 +9,7 @@ from scipy.special import digamma
 from torchitl.estimators._arguments import nats_per_unit, whole
 from torchitl.estimators._arrays import as_sample
 from torchitl.estimators._pairs import joint_sample
-from torchitl.estimators._scales import standardize, tame, varying
+from torchitl.estimators._scales import tame, varying, whiten
 from torchitl.estimators._search import (
     count_within,
     log_ball_volume,
@@ -18,7 +18,7 @@ from torchitl.estimators._search import (
     sorted_neighbor_distances,
 )
 from torchitl.estimators._symbols import as_symbols
-from torchitl.estimators._ties import drop_copies, sorted_without_ties
+from torchitl.estimators._ties import sorted_without_ties
 
 # On a grid, other points lie at exactly the neighbour's distance. Rounding must not let them in.
 _JUST_INSIDE = 1 - 1e-10
@@ -28,8 +28,8 @@ def knn_entropy(x: Any, *, k: int = 3, base: float = math.e, seed: int = 0) -> f
     """Kozachenko and Leonenko's entropy: `ψ(N) - ψ(k) + log c_d + d mean log ε`.
 
     ε is the Euclidean distance from a sample to its k-th neighbour, and `c_d` the volume of the
-    ball of radius 1. Distances are measured with each coordinate at unit scale, and the scales
-    are added back, so the coordinates may have any units.
+    ball of radius 1. Distances are measured with each coordinate at unit scale, and nearly
+    collinear ones pulled apart. That stretch is added back, so the coordinates may have any units.
 
     Args:
         x: Samples, `(N,)` or `(N, d)`.
@@ -56,7 +56,7 @@ def knn_mutual_information(
 
     Around each pair, a cube reaches to the k-th neighbour. `n_x` counts the samples, the pair
     included, whose x lies strictly inside that cube, and `n_y` likewise. Each coordinate is first
-    brought to unit variance, or to its normal scores if it has heavy tails or many ties.
+    brought to unit scale, or to its normal scores if it has heavy tails or many ties.
 
     Args:
         x: Samples, `(N,)` or `(N, d)`.
@@ -80,6 +80,8 @@ def knn_mutual_information(
         return 0.0
     sample, width = joint
     if discrete_y:
+        if np.bincount(sample[-1].astype(np.intp)).max() == 1:  # the repeats were the classes
+            sample = np.concatenate([first[varying(first)], second])
         return max(0.0, _label_information(sample[:-1], sample[-1].astype(np.intp), k, seed)) / unit
     points = tame(sample, seed)
     radii = neighbor_distances(points, k, chebyshev=True)
@@ -93,7 +95,7 @@ def log_neighbor_volumes(sample: np.ndarray, k: int, seed: int) -> np.ndarray:
         points, log_scale = sorted_without_ties(sample[0], seed), 0.0
         distances = sorted_neighbor_distances(points, whole(k, "k", samples=len(points)))
     else:
-        points, log_scale = standardize(drop_copies(sample), seed)
+        points, log_scale = whiten(sample, seed)
         distances = neighbor_distances(points, whole(k, "k", samples=points.shape[1]))
     logs = log_lengths(distances, points)
     logs *= len(sample)

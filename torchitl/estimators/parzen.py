@@ -11,7 +11,9 @@ from torchitl.estimators._arrays import (
     as_columns,
     as_masses,
     as_samples_of_one_space,
+    as_times,
     check_finite,
+    common_tick,
 )
 from torchitl.estimators._search import count_within
 from torchitl.functional import parzen_log_density
@@ -28,7 +30,8 @@ def parzen_density(
         x: Samples, `(N,)` or `(N, d)`.
         at: The points, `(M,)` or `(M, d)`, or a single one.
         width: h, as a number or one for each coordinate. It is the Gaussian's standard deviation,
-            or the whole side of the rectangle.
+            or the whole side of the rectangle. For times it may be a duration; the density is
+            then still per tick of the finest unit among `x` and `at`.
         window: φ. A sample on the rectangle's edge counts half, so that rounded data does not
             fall into two windows that only touch.
 
@@ -40,7 +43,7 @@ def parzen_density(
     if not hasattr(at, "columns") and (at := as_array(at, "at")).ndim < min(2, dimensions):
         at = at.reshape(1, -1)
     sample, points = as_samples_of_one_space({"x": x, "at": at})
-    widths = as_masses(width, "width").reshape(-1, 1)
+    widths = as_masses(_in_ticks(width, x, at), "width").reshape(-1, 1)
     if len(widths) not in (1, dimensions) or widths.min() == 0:
         raise ValueError(f"width must be 1 or {dimensions} positive numbers, got {width!r}")
     center = np.median(sample[:, :: 1 + sample.shape[1] // 1000], axis=1, keepdims=True)
@@ -56,3 +59,15 @@ def parzen_density(
         for margin in (-_EDGE, _EDGE)
     )
     return counts / (2 * sample.shape[1]) * np.exp(-log_volume)
+
+
+def _in_ticks(width: Any, x: Any, at: Any) -> np.ndarray:
+    """A duration as a number of the ticks that x and `at` are counted in."""
+    widths = as_times(as_array(width, "width"), "width")
+    if widths.dtype.kind != "m":
+        return widths
+    tick = common_tick(as_times(as_array(x, "x"), "x"), as_times(as_array(at, "at"), "at"))
+    if tick is None:
+        raise ValueError(f"width can be a duration only if x and at are times, got {width!r}")
+    unit, count = np.datetime_data(tick)
+    return widths / np.array(count, f"timedelta64[{unit}]")
