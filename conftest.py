@@ -1,9 +1,12 @@
 """Set-up shared by the tests and the docstring examples."""
 
+import importlib.util
 from typing import Any
 
 import pytest
 import torch
+
+collect_ignore = [] if importlib.util.find_spec("triton") else ["torchitl/kernels/gpu"]
 
 
 @pytest.fixture(autouse=True)

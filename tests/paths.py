@@ -56,7 +56,11 @@ PATHS = [
         "torch",
         (1, 3),
         "torchitl.kernels.tiled.Differences",
-        {"MATMUL_MIN_DIMENSIONS": math.inf, "TILE_ELEMENTS": _on_all_devices(5000)},
+        {
+            "LINE_MIN_PARTNERS": _on_all_devices(math.inf),
+            "MATMUL_MIN_DIMENSIONS": math.inf,
+            "TILE_ELEMENTS": _on_all_devices(5000),
+        },
     ),
     Path(
         "matmul",

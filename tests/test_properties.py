@@ -1,17 +1,18 @@
 """Seeded property tests over shapes, dtypes, strides, scales, ties and weights."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import torchitl
 from tests.contract.checks import assert_matches_reference, assert_near, value_and_gradients
 from tests.contract.measures import Measure
 from tests.paths import PATHS
 from torchitl import functional as F
+from torchitl.kernels import thresholds
 
 quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 SUMS = [
@@ -87,7 +88,7 @@ def test_default_paths_on_sets_of_many_tiles(measure, count, dimensions, sigma):
         "sigma": sigma
     }
     value, gradients = value_and_gradients(measure, arguments)
-    with torchitl.use_backend("torch"):
+    with PATHS[dimensions > 2].forced(), mock.patch.dict(thresholds.TILE_ELEMENTS, cpu=2**18):
         exact = arguments | {name: arguments[name].double() for name in measure.samples}
         expected, slopes = value_and_gradients(measure, exact)
     assert_near(value, expected, 1e-5, 1)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchitl.kernels.devices import can_read, widest_float
+from torchitl.kernels.matmul import robust_centre
 
 _WORKING_DTYPES = (torch.float32, torch.float64)
 
@@ -69,7 +70,7 @@ def as_floats(*sets: Tensor) -> Sequence[Tensor]:
     if any(floating):
         return [points if points.dtype == dtype else points.to(dtype) for points in sets]
     # Not even float64 holds a timestamp in nanoseconds. Halves subtract without overflow.
-    origin = sets[-1].long().flatten(0, -2).median(0).values if sets[-1].numel() else 0
+    origin = robust_centre(sets[-1].long().flatten(0, -2)) if sets[-1].numel() else 0
     return [
         ((whole >> 32) - (origin >> 32)).to(dtype) * 2.0**32 + (whole % 2**32 - origin % 2**32)
         for whole in (points.long() for points in sets)

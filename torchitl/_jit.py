@@ -17,7 +17,7 @@ _REORDER = {"nsz", "arcp", "contract", "reassoc"}
 def jit(function: Callable[..., Any], *, fastmath: Any = False) -> Callable[..., Any]:
     """Compile on first call, release the GIL, and cache on disk where there is a place to."""
     # numba watches only the function's own file. Its cache is named after the function, so a
-    # digest in the name also catches edits to helpers in neighbouring files.
+    # digest in the name also catches edits to helpers and constants, beside it and one folder up.
     function.__qualname__ += f"_{_digest(Path(function.__code__.co_filename).parent):08x}"
     compiled = numba.njit(
         function, nogil=True, error_model="numpy", fastmath=fastmath, no_cfunc_wrapper=True
@@ -61,4 +61,5 @@ def jit_optional(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _digest(folder: Path) -> int:
-    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py"))))
+    paths = sorted([*folder.glob("*.py"), *folder.parent.glob("*.py")])
+    return zlib.crc32(b"".join(path.read_bytes() for path in paths))

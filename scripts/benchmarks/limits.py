@@ -17,7 +17,7 @@ from timing import machine, print_header, print_row, time_side_by_side
 
 import torchitl
 from torchitl._jit import jit
-from torchitl.kernels.cpu import lanes
+from torchitl.kernels.cpu import lane_math, lane_memory, lanes
 
 MEMORY = """
 import peers, resource, torch, torchitl
@@ -69,10 +69,10 @@ def first_result() -> None:
 
 @jit
 def _multiply_and_add(numbers: np.ndarray, repeats: int) -> None:
-    block = lanes.load_block(numbers, (0,))
+    block = lane_memory.load_block(numbers, (0,))
     for _ in range(repeats):
-        block = lanes.fma(block, 0.5, 1.0)
-    lanes.store(numbers, (0,), block)
+        block = lane_math.fma(block, 0.5, 1.0)
+    lane_memory.store(numbers, (0,), block)
 
 
 def arithmetic() -> None:

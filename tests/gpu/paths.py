@@ -15,8 +15,8 @@ RUNS_TRITON = HAS_TRITON and (INTERPRETED or DEVICE == "cuda")
 
 _GPU = "torchitl.kernels.gpu"
 _ANY_SIZE = {
-    "torchitl.kernels.line.MIN_PARTNERS": {"cpu": 0, "gpu": 0},
-    "torchitl.kernels.devices.NO_WAIT_ELEMENTS": 0,
+    "torchitl.kernels.thresholds.LINE_MIN_PARTNERS": {"cpu": 0, "gpu": 0},
+    "torchitl.kernels.thresholds.NO_WAIT_ELEMENTS": 0,
 }
 _ANY_SCATTER = {"SERIES_MIN_POINTS_PER_CELL": {1: 0.2, 2: 0.2}}
 
@@ -51,20 +51,20 @@ TRITON_PATHS = [
         "triton-series",
         (1,),
         "series.series_sums",
-        _ANY_SIZE | {f"{_GPU}.backend.SERIES_MIN_PAIRS": 0},
+        _ANY_SIZE | {"torchitl.kernels.thresholds.TRITON_SERIES_MIN_PAIRS": 0},
         _ANY_SCATTER,
     ),
     _triton(
         "triton-products",
         (19,),
         "products.standardise",
-        _NO_FUSED | {f"{_GPU}.backend.PRODUCTS_MIN_ELEMENTS": 0},
+        _NO_FUSED | {"torchitl.kernels.thresholds.TRITON_PRODUCTS_MIN_ELEMENTS": 0},
     ),
     _triton(
         "triton-exact",
         (19,),
         "exact.redo_rows",
-        _NO_FUSED | {f"{_GPU}.backend.PRODUCTS_MIN_ELEMENTS": math.inf},
+        _NO_FUSED | {"torchitl.kernels.thresholds.TRITON_PRODUCTS_MIN_ELEMENTS": math.inf},
     ),
 ]
 
@@ -85,7 +85,7 @@ TORCH_PATHS = [
             path.dimensions,
             path.witness,
             path.thresholds,
-            {"torchitl.kernels.devices.NO_WAIT_ELEMENTS": 0},
+            {"torchitl.kernels.thresholds.NO_WAIT_ELEMENTS": 0},
             device=DEVICE,
         )
         for path in PATHS

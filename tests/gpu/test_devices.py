@@ -16,7 +16,7 @@ from tests.contract.checks import assert_near, converted, value_and_gradients
 from tests.contract.measures import MEASURES
 from tests.gpu.paths import HAS_TRITON
 from torchitl import MEELoss, functional, use_backend
-from torchitl.kernels import devices, line, tiled
+from torchitl.kernels import devices, thresholds, tiled
 
 aten = torch.ops.aten
 # On CUDA these raise under deterministic algorithms.
@@ -142,7 +142,7 @@ def test_the_torch_series_takes_heavy_tailed_errors_without_a_tile():
 
 @pytest.mark.parametrize("spacing", [9.0, 0.01], ids=["scattered", "one faint row"])
 def test_the_torch_series_gives_way_where_it_would_be_inexact(spacing):
-    x = spacing * torch.arange(2.0 * line.MIN_PARTNERS["cpu"]).double()[:, None]
+    x = spacing * torch.arange(2.0 * thresholds.LINE_MIN_PARTNERS["cpu"]).double()[:, None]
     arguments = {"x": x, "sigma": 1.0, "at": torch.cat([x, x[:1] - 50]) + 0.5}
     expected, gradients = value_and_gradients(dense.parzen_log_density, arguments)
     with use_backend("torch"):

@@ -14,8 +14,8 @@ import torchitl
 from tests import dense
 from tests.contract.checks import TOLERANCE, assert_near, converted, value_and_gradients
 from torchitl import functional
-from torchitl.kernels import line
-from torchitl.kernels.gpu import backend, exact, mee, products
+from torchitl.kernels import thresholds
+from torchitl.kernels.gpu import exact, mee, products
 from torchitl.kernels.gpu.job import Job
 from torchitl.kernels.pairs import Pairs
 
@@ -29,13 +29,13 @@ def _strict(deterministic):
 
 @pytest.fixture
 def series(monkeypatch):
-    monkeypatch.setattr(backend, "SERIES_MIN_PAIRS", 0)
-    monkeypatch.setattr(line, "MIN_PARTNERS", {"cpu": 0, "gpu": 0})
+    monkeypatch.setattr(thresholds, "TRITON_SERIES_MIN_PAIRS", 0)
+    monkeypatch.setattr(thresholds, "LINE_MIN_PARTNERS", {"cpu": 0, "gpu": 0})
 
 
 @pytest.fixture
 def by_products(monkeypatch):
-    monkeypatch.setattr(backend, "PRODUCTS_MIN_ELEMENTS", 0)
+    monkeypatch.setattr(thresholds, "TRITON_PRODUCTS_MIN_ELEMENTS", 0)
 
 
 def _assert_right(name, dtype=torch.float32, **arguments):

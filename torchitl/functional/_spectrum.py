@@ -124,9 +124,7 @@ class _SpectralEntropy(torch.autograd.Function):
         # What the slopes have in common is a multiple of the identity, which needs no rounding.
         slopes = slopes * grad[..., None]
         rank = vectors.shape[-1]
-        common = (
-            slopes.median(-1, keepdim=True).values if rank == slopes.shape[-1] else slopes[..., :1]
-        )
+        common = slopes.narrow(-1, rank // 2 if rank == slopes.shape[-1] else 0, 1)
         with torch.autocast(matrix.device.type, enabled=False):
             scaled = vectors * (slopes[..., -rank:] - common).to(vectors.dtype)[..., None, :]
             gradient = (scaled @ vectors.mT).to(matrix.dtype)

@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-# Up to this many pair coordinates, no sum waits for an accelerator. That covers usual batches:
-# 16,384 scalars, 2,048 points of 64 dimensions, or 512 of 1,024.
-NO_WAIT_ELEMENTS = 2**28
+from torchitl.kernels import thresholds
 
 _HAVE_FLOAT64 = ("cpu", "cuda")
 
@@ -37,4 +35,4 @@ def can_synchronise(tensor: Tensor) -> bool:
 
 def is_worth_waiting(x: Tensor, partners: int) -> bool:
     """Whether a sum over these rows is long enough to choose its path by looking at the values."""
-    return x.is_cpu or (x.numel() * partners > NO_WAIT_ELEMENTS and can_synchronise(x))
+    return x.is_cpu or (x.numel() * partners > thresholds.NO_WAIT_ELEMENTS and can_synchronise(x))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchitl.kernels.devices import is_transformed, widest_float
+from torchitl.kernels.matmul import robust_centre
 from torchitl.kernels.pairs import Width
 
 # The matrix product is off by 1e-16 |z|², which is kept below the result's own rounding.
@@ -20,7 +21,7 @@ def gram_matrix(x: Tensor, sigma: Width, result: torch.dtype) -> Tensor:
         sigma.to(wide.dtype) if isinstance(sigma, Tensor) else sigma
     )
     if wide.dtype == torch.float64 and not (is_transformed() or torch.compiler.is_compiling()):
-        centre = wide.detach()[..., :: x.shape[-2] // 32 + 1, :].median(-2, keepdim=True).values
+        centre = robust_centre(wide.detach())
         z = (wide - centre) * scale
         norms = (z * z).sum(-1, keepdim=True)
         if norms.numel() == 0 or norms.max() <= _MAX_SQUARED_NORM[result]:

@@ -14,10 +14,6 @@ from torchitl.kernels.devices import device_kind, widest_float
 from torchitl.kernels.pairs import Need, Pairs, Width
 from torchitl.kernels.quadrature import COARSE, FINE
 
-# The series costs the same per point whatever N is, and is used once the average point has this
-# many partners, NM / (N + M). The figure for devices follows from bytes moved; it is not measured.
-MIN_PARTNERS = {"cpu": 256, "gpu": 2048}
-
 _TOLERANCE = {torch.float32: 2e-6, torch.float64: 1e-11}  # of a sum whose logarithm is taken
 
 
@@ -27,7 +23,7 @@ def series_fits(pairs: Pairs) -> bool:
     count, partners = x.shape[-2], y.shape[-2]
     return (
         x.shape[-1] == 1
-        and count * partners >= MIN_PARTNERS[device_kind(x)] * (count + partners)
+        and count * partners >= thresholds.LINE_MIN_PARTNERS[device_kind(x)] * (count + partners)
         and widest_float(x.device) == torch.float64
     )
 

@@ -1,6 +1,8 @@
 """The sizes at which one way of computing the sum takes over from another.
 
-Read them as `thresholds.NAME`, so that tests can move them. docs/performance.md has the method.
+Read them as `thresholds.NAME`, so that tests can move them. Those of the numba back end are where
+the two ways take equal time. Those for devices follow from counts of instructions and bytes, and
+have not been measured.
 """
 
 # The series costs the same per point whatever N is. It wins once the average point has this many
@@ -18,7 +20,16 @@ SKIP_TILES_MIN_PAIRS = 2**27
 MATMUL_MIN_DIMENSIONS = 8
 MATMUL_MIN_ELEMENTS = {"cpu": 2**16, "gpu": 2**25}
 # Elements in one of its temporary tiles.
-TILE_ELEMENTS = {"cpu": 2**18, "gpu": 2**25}
+TILE_ELEMENTS = {"cpu": 2**18, "gpu": 2**22}
+# It uses its own series for scalars from this NM / (N + M) on.
+LINE_MIN_PARTNERS = {"cpu": 256, "gpu": 2048}
+# Up to this many pair coordinates, no sum waits for an accelerator. That covers usual batches:
+# 16,384 scalars, 2,048 points of 64 dimensions, or 512 of 1,024.
+NO_WAIT_ELEMENTS = 2**28
+
+# These Triton paths take many launches, which pay from so many pairs, and pair coordinates.
+TRITON_SERIES_MIN_PAIRS = 2**30
+TRITON_PRODUCTS_MIN_ELEMENTS = 2**23
 
 # Up to this many coordinates, the arithmetic around a sum on the CPU is quicker in NumPy.
 NUMPY_MAX_ELEMENTS = 2**15

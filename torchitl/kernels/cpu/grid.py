@@ -16,17 +16,9 @@ import numpy as np
 
 from torchitl._jit import jit, jit_helper
 from torchitl.kernels.cpu.arrays import Array
-from torchitl.kernels.cpu.lanes import (
-    aligned_zeros,
-    exact_fma,
-    fma,
-    full_row,
-    lane_count,
-    lane_numbers,
-    load_row,
-    row_sum,
-    store,
-)
+from torchitl.kernels.cpu.lane_math import exact_fma, fma, full_row, lane_numbers, row_sum
+from torchitl.kernels.cpu.lane_memory import aligned_zeros, load_row, store
+from torchitl.kernels.cpu.lanes import lane_count
 
 _LANES = lane_count(np.dtype(np.float64))
 

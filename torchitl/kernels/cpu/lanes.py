@@ -3,11 +3,10 @@
 The auto-vectoriser does not keep a block of a matrix in registers, which is what makes a sum over
 pairs run at the arithmetic limit. A `Lanes` value is such a block: one row or `ROWS` rows of
 `lane_count(dtype)` numbers. `+`, `-`, `*` and `fma` broadcast over scalars, one row and `ROWS`
-rows, and are never reordered or contracted. No index is checked.
+rows, and are never reordered or contracted. `lane_math` and `lane_memory` have the other
+operations.
 """
 
-import functools
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -17,14 +16,12 @@ from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
-from numba.np.arrayobj import populate_array
 
 _FEATURES = binding.get_host_cpu_features()
 _REGISTER_BYTES = 64 if _FEATURES.get("avx512f") else 32 if _FEATURES.get("avx") else 16
 ROW_BYTES = 2 * _REGISTER_BYTES
 ROWS = 8 if _REGISTER_BYTES == 64 else 4  # a block takes half of the registers
 
-_CACHE_LINE = 64
 _INT32 = ir.IntType(32)
 
 
@@ -47,7 +44,7 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, lanes, ir.ArrayType(row, lanes.rows))
 
 
-class _Emitter:
+class Emitter:
     """The LLVM instructions behind one call of an intrinsic, on blocks of the type `lanes`."""
 
     def __init__(self, context: Any, builder: Any, lanes: Lanes) -> None:
@@ -71,6 +68,9 @@ class _Emitter:
 
     def shuffle(self, left: Any, right: Any, picks: Any) -> Any:
         return self.builder.shuffle_vector(left, right, ir.VectorType(_INT32, len(picks))(picks))
+
+    def smaller(self, left: Any, right: Any) -> Any:
+        return self.builder.select(self.builder.fcmp_ordered("<", left, right), left, right)
 
     def call(self, name: str, *operands: Any) -> Any:
         kind = operands[0].type
@@ -127,32 +127,32 @@ class _Emitter:
         return rows[0]
 
 
-def _typed(result: Any, lanes: Lanes, kinds: tuple[Any, ...], emit: Callable[..., Any]) -> Any:
+def typed(result: Any, lanes: Lanes, kinds: tuple[Any, ...], emit: Callable[..., Any]) -> Any:
     """The signature and code of an intrinsic. `emit` gets each argument as (type, value)."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        emitted = emit(_Emitter(context, builder, lanes), *zip(signature.args, values, strict=True))
+        emitted = emit(Emitter(context, builder, lanes), *zip(signature.args, values, strict=True))
         return cgutils.pack_array(builder, emitted) if isinstance(result, Lanes) else emitted
 
     return result(*kinds), generate
 
 
-def _rowwise(kinds: tuple[Any, ...], emit: Callable[..., Any]) -> Any:
+def rowwise(kinds: tuple[Any, ...], emit: Callable[..., Any]) -> Any:
     """An intrinsic that applies `emit` to each row of its broadcast operands."""
     lanes = max((kind for kind in kinds if isinstance(kind, Lanes)), key=lambda kind: kind.rows)
 
-    def emit_rows(code: _Emitter, *operands: Any) -> list[Any]:
+    def emit_rows(code: Emitter, *operands: Any) -> list[Any]:
         return [
             emit(code, *row) for row in zip(*(code.rows(*each) for each in operands), strict=True)
         ]
 
-    return _typed(lanes, lanes, kinds, emit_rows)
+    return typed(lanes, lanes, kinds, emit_rows)
 
 
 def _define_operator(python_operator: Any, instruction: str) -> None:
     @intrinsic
     def apply(_: Any, left: Any, right: Any) -> Any:
-        return _rowwise((left, right), lambda code, *row: getattr(code.builder, instruction)(*row))
+        return rowwise((left, right), lambda code, *row: getattr(code.builder, instruction)(*row))
 
     def select(left: Any, right: Any) -> Any:
         if isinstance(left, Lanes) or isinstance(right, Lanes):
@@ -170,258 +170,10 @@ _define_operator(operator.mul, "fmul")
 
 
 @intrinsic
-def fma(_: Any, left: Any, right: Any, addend: Any) -> Any:
-    """`left * right + addend`."""
-    return _rowwise((left, right, addend), lambda code, *row: code.call("fmuladd", *row))
-
-
-@intrinsic
-def exact_fma(_: Any, left: Any, right: Any, addend: Any) -> Any:
-    """`left * right + addend` for float64 scalars, rounded once on every processor."""
-
-    def emit(code: _Emitter, *operands: Any) -> Any:
-        return code.call("fma", *(value for _, value in operands))
-
-    return _typed(types.float64, Lanes(types.float64, 1), (types.float64,) * 3, emit)
-
-
-def _smaller(builder: Any, left: Any, right: Any) -> Any:
-    return builder.select(builder.fcmp_ordered("<", left, right), left, right)
-
-
-@intrinsic
-def minimum(_: Any, left: Any, right: Any) -> Any:
-    """The smaller of two operands, neither of which is NaN."""
-    return _rowwise((left, right), lambda code, *row: _smaller(code.builder, *row))
-
-
-@intrinsic
-def infinite_where_negative(_: Any, test: Any, values: Any) -> Any:
-    """`values`, with inf in the lanes where `test` is below 0."""
-
-    def emit(code: _Emitter, test: Any, values: Any) -> Any:
-        negative = code.builder.fcmp_ordered("<", test, code.constant(0))
-        return code.builder.select(negative, code.constant(math.inf), values)
-
-    return _rowwise((test, values), emit)
-
-
-@intrinsic
-def lane_numbers(_: Any, array: Any) -> Any:
-    """The row 0, 1, 2, ..., in the array's precision."""
-    lanes = Lanes(array.dtype, 1)
-    return _typed(
-        lanes,
-        lanes,
-        (array,),
-        lambda code, _: [code.row_type(list(map(float, range(lanes.count))))],
-    )
-
-
-@intrinsic
-def row_numbers(_: Any, array: Any) -> Any:
-    """The block whose rows are filled with 0, 1, 2, ..., in the array's precision."""
-    lanes = Lanes(array.dtype, ROWS)
-    return _typed(lanes, lanes, (array,), lambda code, _: list(map(code.constant, range(ROWS))))
-
-
-@functools.cache
-def _exp2_coefficients(degree: int) -> list[float]:
-    """Of a polynomial that is 1 at 0 and near 2^x on [-1/2, 1/2], highest power first."""
-    nodes = np.polynomial.chebyshev.chebpts1(8 * degree) / 2
-    powers = nodes[:, None] ** np.arange(degree, 0, -1)
-    return [*np.linalg.lstsq(powers, np.expm1(nodes * math.log(2)))[0].tolist(), 1.0]
-
-
-@intrinsic
-def exp2(_: Any, exponent: Any) -> Any:
-    """2 to the power, within two units in the last place. Results near underflow are 0."""
-    bits = exponent.dtype.bitwidth
-    limits = np.finfo(f"float{bits}")
-
-    def emit(code: _Emitter, row: Any) -> Any:
-        build = code.builder
-        # Adding this rounds to an integer, and leaves that integer in the lowest bits.
-        magic = code.constant(1.5 * 2.0**limits.nmant)
-        rounded = build.fadd(row, magic)
-        fraction = build.fsub(row, build.fsub(rounded, magic))
-        power, *others = map(code.constant, _exp2_coefficients(5 if bits == 32 else 11))
-        for coefficient in others:
-            power = code.call("fmuladd", power, fraction, coefficient)
-        integers = ir.VectorType(ir.IntType(bits), exponent.count)
-        scale = build.shl(
-            build.bitcast(rounded, integers), integers([limits.nmant] * exponent.count)
-        )
-        scaled = build.bitcast(build.add(build.bitcast(power, integers), scale), code.row_type)
-        normal = build.fcmp_ordered(">", row, code.constant(limits.minexp + 2))
-        return build.select(normal, scaled, code.constant(0))
-
-    return _rowwise((exponent,), emit)
-
-
-def _define_constant(rows: int) -> Any:
-    @intrinsic
-    def constant(_: Any, array: Any, number: Any) -> Any:
-        lanes = Lanes(array.dtype, rows)
-        return _typed(lanes, lanes, (array, number), lambda code, _, number: code.rows(*number))
-
-    return constant
-
-
-def _define_load(rows: int) -> Any:
-    @intrinsic
-    def load(_: Any, array: Any, index: Any) -> Any:
-        lanes = Lanes(array.dtype, rows)
-
-        def emit(code: _Emitter, *place: Any) -> list[Any]:
-            steps = range(0, rows * lanes.count, lanes.count)
-            return [code.load(code.address(*place, step=step), code.row_type) for step in steps]  # type: ignore[misc]
-
-        return _typed(lanes, lanes, (array, index), emit)
-
-    return load
-
-
-# (array, number): that number in every lane, in the array's precision.
-full_row, full_block = _define_constant(1), _define_constant(ROWS)
-# (array, index): consecutive numbers from that index on.
-load_row, load_block = _define_load(1), _define_load(ROWS)
-
-
-@intrinsic
-def load_column(_: Any, array: Any, index: Any) -> Any:
-    """`ROWS` consecutive numbers, each of which fills one row."""
-    lanes = Lanes(array.dtype, ROWS)
-
-    def emit(code: _Emitter, array: Any, index: Any) -> list[Any]:
-        return [
-            code.splat(code.builder.load(code.address(array, index, row))) for row in range(ROWS)
-        ]
-
-    return _typed(lanes, lanes, (array, index), emit)
-
-
-@intrinsic
-def store(_: Any, array: Any, index: Any, block: Any) -> Any:
-    """Write a block's rows one after the other."""
-
-    def emit(code: _Emitter, array: Any, index: Any, block: Any) -> None:
-        for row, vector in enumerate(code.rows(*block)):
-            code.store(code.address(array, index, row * code.lanes.count), vector)
-
-    return _typed(types.none, block, (array, index, block), emit)
-
-
-@intrinsic
-def add_column_products(_: Any, array: Any, index: Any, left: Any, right: Any) -> Any:
-    """Add `left * right`, summed over the rows, to one row's worth of the array."""
-
-    def emit(code: _Emitter, array: Any, index: Any, left: Any, right: Any) -> None:
-        address = code.address(array, index)
-        total = code.load(address, code.row_type)
-        for factors in zip(code.rows(*left), code.rows(*right), strict=True):
-            total = code.call("fmuladd", *factors, total)
-        code.store(address, total)
-
-    return _typed(types.none, left, (array, index, left, right), emit)
-
-
-@intrinsic
-def add_row(_: Any, array: Any, index: Any, row: Any) -> Any:
-    """Add one row to the array, which may be of a higher precision."""
-
-    def emit(code: _Emitter, array: Any, index: Any, row: Any) -> None:
-        code.accumulate(code.address(array, index), code.rows(*row)[0])
-
-    return _typed(types.none, row, (array, index, row), emit)
-
-
-@intrinsic
-def add_row_sums(_: Any, array: Any, index: Any, block: Any) -> Any:
-    """Add each row's sum to consecutive entries of the array."""
-
-    def emit(code: _Emitter, array: Any, index: Any, block: Any) -> None:
-        code.accumulate(code.address(array, index), code.fold(code.rows(*block), code.builder.fadd))
-
-    return _typed(types.none, block, (array, index, block), emit)
-
-
-@intrinsic
-def keep_row_minima(_: Any, array: Any, index: Any, block: Any) -> Any:
-    """Lower consecutive entries of the array to each row's minimum."""
-
-    def emit(code: _Emitter, array: Any, index: Any, block: Any) -> None:
-        smaller = functools.partial(_smaller, code.builder)
-        address, minima = code.address(array, index), code.fold(code.rows(*block), smaller)
-        code.store(address, smaller(code.load(address, minima.type), minima))
-
-    return _typed(types.none, block, (array, index, block), emit)
-
-
-@intrinsic
-def row_sum(_: Any, row: Any) -> Any:
-    """The sum of one row."""
-
-    def emit(code: _Emitter, row: Any) -> Any:
-        return code.builder.extract_element(
-            code.fold(code.rows(*row), code.builder.fadd), _INT32(0)
-        )
-
-    return _typed(row.dtype, row, (row,), emit)
-
-
-SQUARE = 8
-
-
-@intrinsic
-def add_transposed_square(_: Any, source: Any, start: Any, target: Any, place: Any) -> Any:
-    """Add the transpose of `SQUARE` x `SQUARE` entries on the source's last axes to the target."""
-
-    def emit(code: _Emitter, source: Any, start: Any, target: Any, place: Any) -> None:
-        kind = ir.VectorType(code.row_type.element, SQUARE)
-        rows = [code.load(code.address(source, start, down=row), kind) for row in range(SQUARE)]
-        half = SQUARE // 2
-        weave = [index // 2 + index % 2 * SQUARE for index in range(SQUARE)]
-        for _ in range(SQUARE.bit_length() - 1):  # perfect shuffles, log2(SQUARE) times
-            rows = [
-                code.shuffle(
-                    rows[row // 2],
-                    rows[row // 2 + half],
-                    [index + row % 2 * half for index in weave],
-                )
-                for row in range(SQUARE)
-            ]
-        for row, vector in enumerate(rows):
-            code.accumulate(code.address(target, place, down=row), vector)
-
-    return _typed(types.none, Lanes(source.dtype, 1), (source, start, target, place), emit)
-
-
-@intrinsic
-def aligned_zeros(_: Any, shape: Any, like: Any) -> Any:
-    """Zeros that start on a cache line, as a vector that straddles two costs two loads."""
-    kind = types.Array(like.dtype, len(shape), "C")
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        sizes = cgutils.unpack_tuple(builder, values[0])
-        strides = [context.get_constant(types.intp, like.dtype.bitwidth // 8)]
-        for size in reversed(sizes):
-            strides.insert(0, builder.mul(strides[0], size))
-        memory = context.nrt.meminfo_alloc_aligned(builder, strides[0], _CACHE_LINE)
-        data = context.nrt.meminfo_data(builder, memory)
-        cgutils.memset(builder, data, strides[0], 0)
-        array = context.make_array(kind)(context, builder)
-        data = builder.bitcast(data, array.data.type)
-        return populate_array(array, data, sizes, strides[1:], strides[-1], memory)._getvalue()
-
-    return kind(types.UniTuple(types.intp, len(shape)), like), generate
-
-
-@intrinsic
 def lanes_of(_: Any, like: Any) -> Any:
     """`lane_count` of the array's dtype, as a constant."""
     lanes = Lanes(like.dtype, 1)
-    return _typed(
+    return typed(
         types.intp,
         lanes,
         (like,),

@@ -10,17 +10,15 @@ import numpy as np
 
 from torchitl._jit import jit_helper, jit_optional
 from torchitl.kernels.cpu.arrays import Array
-from torchitl.kernels.cpu.lanes import (
+from torchitl.kernels.cpu.lane_math import fma, full_row, row_sum
+from torchitl.kernels.cpu.lane_memory import (
     SQUARE,
     add_transposed_square,
     aligned_zeros,
-    fma,
-    full_row,
-    lane_count,
     load_row,
-    row_sum,
     store,
 )
+from torchitl.kernels.cpu.lanes import lane_count
 
 _FLOAT64_LANES = lane_count(np.dtype(np.float64))
 

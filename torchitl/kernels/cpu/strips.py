@@ -11,25 +11,27 @@ import numpy as np
 
 from torchitl._jit import jit_helper
 from torchitl.kernels.cpu.arrays import Array
-from torchitl.kernels.cpu.lanes import (
-    ROWS,
-    add_column_products,
-    add_row,
-    add_row_sums,
+from torchitl.kernels.cpu.lane_math import (
     exp2,
     fma,
     full_block,
     full_row,
     infinite_where_negative,
-    keep_row_minima,
     lane_numbers,
+    minimum,
+    row_numbers,
+)
+from torchitl.kernels.cpu.lane_memory import (
+    add_column_products,
+    add_row,
+    add_row_sums,
+    keep_row_minima,
     load_block,
     load_column,
     load_row,
-    minimum,
-    row_numbers,
     store,
 )
+from torchitl.kernels.cpu.lanes import ROWS
 from torchitl.kernels.pairs import MAX_EXPONENT
 
 _LOG2_E = math.log2(math.e)

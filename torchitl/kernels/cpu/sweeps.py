@@ -8,7 +8,8 @@ import numpy as np
 from torchitl._jit import jit, jit_helper, jit_optional
 from torchitl.kernels.cpu import strips
 from torchitl.kernels.cpu.arrays import Array
-from torchitl.kernels.cpu.lanes import ROWS, aligned_zeros, lanes_of
+from torchitl.kernels.cpu.lane_memory import aligned_zeros
+from torchitl.kernels.cpu.lanes import ROWS, lanes_of
 from torchitl.kernels.cpu.packing import (
     add_unpacked,
     pack_points,

@@ -5,17 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from torchitl.kernels import tiled
+from torchitl.kernels import thresholds, tiled
 from torchitl.kernels.gpu import exact, fused, products, series
 from torchitl.kernels.gpu.job import Job, Sums
 from torchitl.kernels.gpu.launch import check_device
 from torchitl.kernels.line import faint_rows, series_fits
 from torchitl.kernels.pairs import Moments, Need, Pairs
-
-# These paths take many launches, which pay from so many pairs, and pair coordinates, in all sets.
-# Both follow from counts of instructions, and have not been measured.
-SERIES_MIN_PAIRS = 2**30
-PRODUCTS_MIN_ELEMENTS = 2**23
 
 # A mean term below this is summed again in the log domain: in float32 because the rounding of
 # its exponent would show, in float64 to stay far from underflow.
@@ -30,7 +25,7 @@ def moments(pairs: Pairs, need: Need) -> Moments:
     job = Job.of(pairs)
     sets, count, dimensions = job.x.shape
     pair_count = sets * count * job.y.shape[1]
-    by_series = pair_count >= SERIES_MIN_PAIRS and series_fits(pairs)
+    by_series = pair_count >= thresholds.TRITON_SERIES_MIN_PAIRS and series_fits(pairs)
     # In a plain total, a point that is not finite shows through its difference from itself.
     if by_series or need.rows or need.logs or not job.symmetric:
         poison = tiled.poison(job.x, None if job.symmetric else job.y)
@@ -39,7 +34,7 @@ def moments(pairs: Pairs, need: Need) -> Moments:
     shift = job.x.new_zeros((sets, count), dtype=torch.float64) if need.logs else None
     if dimensions <= fused.MAX_DIMENSIONS:
         sums = _in_few_dimensions(job, need, shift, by_series)
-    elif pair_count * dimensions >= PRODUCTS_MIN_ELEMENTS:
+    elif pair_count * dimensions >= thresholds.TRITON_PRODUCTS_MIN_ELEMENTS:
         sums = _in_many_dimensions(job, need, shift)
     else:
         sums = Sums.empty(job.x, need.order, torch.float64)
