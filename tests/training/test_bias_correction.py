@@ -160,3 +160,112 @@ def test_averaged_weights_are_refused(package):
     )
     with pytest.raises(ValueError, match="cannot centre the weights that EMAWeightAveraging"):
         trainer.fit(runs.own_module(package=package), runs.loader())
+
+
+class Scaled(nn.Module):
+    """A layer of the user's own, in which something comes after the bias."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.bias, self.function = nn.Parameter(torch.ones(1)), function
+
+    def forward(self, x):
+        return self.function(0 * x[:, :1] + self.bias)
+
+
+class EachStep(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(1, 1)
+
+    def forward(self, x):
+        return torch.stack([self.head(step) for step in x.split(1, 1)], 1)
+
+
+@pytest.mark.parametrize(
+    ("make_model", "shape"),
+    [
+        (EachStep, (3, 1)),
+        (lambda: Scaled(lambda out: 4 * out), (1,)),
+        (lambda: Around(lambda out, x: out.view(-1, 2, 3), 6), (2, 3)),
+    ],
+    ids=["called at each step", "scaled inside", "unflattened"],
+)
+def test_one_correction_is_exact(make_model, shape):
+    x, y = torch.zeros(64, 3), (5 + torch.rand(shape[-1])).expand(64, *shape)
+    module = runs.own_module(make_model(), lr=0)
+    step = module.training_step
+    module.training_step = lambda batch: step(batch, 0).mean()
+    runs.trainer(BiasCorrection(), max_epochs=1).fit(module, runs.loader(x, y))
+    torch.testing.assert_close(module(x), y)
+
+
+@pytest.mark.parametrize("reshape", [torch.flatten, torch.squeeze])
+def test_outputs_may_be_flattened_or_squeezed(reshape):
+    x, y = torch.zeros(33, 3), torch.tensor([2.0, 7.0]).expand(33, 2)
+    module = runs.own_module(runs.network(2), lr=0)
+    module.training_step = lambda batch: module.criterion(
+        *map(reshape, (module(batch[0]), batch[1]))
+    )
+    runs.trainer(BiasCorrection()).fit(module, runs.loader(x, y))
+    torch.testing.assert_close(module(x), y)
+
+
+def test_an_activation_inside_the_layer_is_refused():
+    with pytest.raises(ValueError, match="no output layer"):
+        runs.trainer(BiasCorrection()).fit(runs.own_module(Scaled(torch.tanh)), runs.loader())
+
+
+@pytest.mark.parametrize("count", [200, 1000, 10000])
+def test_the_order_within_a_batch_is_not_taken_for_drift(count):
+    x, y = torch.zeros(count, 3), torch.linspace(0, 2, count)[:, None]
+    module = runs.own_module(lr=0)
+    runs.trainer(BiasCorrection()).fit(module, runs.loader(x, y, batch_size=count))
+    assert module(x[:1]).item() == pytest.approx(1, abs=0.01)
+
+
+def with_step(step):
+    module = runs.own_module(lr=0)
+    module.side = nn.Linear(3, 1)
+    module.training_step = lambda batch: step(module, *batch)
+    return module
+
+
+def two_heads(module, x, y):
+    return module.criterion(module(x), y) + module.criterion(module.side(x), -y)
+
+
+def test_one_loss_on_two_heads_needs_the_layers_named():
+    x, y = torch.zeros(64, 3), torch.full((64, 1), 5.0)
+    module = with_step(two_heads)
+    with pytest.raises(ValueError, match=r"'model\.2' and 'side'.*layer="):
+        runs.trainer(BiasCorrection()).fit(module, runs.loader(x, y))
+    runs.trainer(BiasCorrection("model"), BiasCorrection("side")).fit(module, runs.loader(x, y))
+    torch.testing.assert_close((module(x), module.side(x)), (y, -y))
+    assert torch._dynamo.eval_frame._stance.stance == "default"
+
+
+def with_a_baseline(module, x, y):
+    loss = module.criterion(module(x), y)
+    module.log("baseline", module.criterion(torch.zeros_like(y), y))
+    return loss
+
+
+def in_two_parts(module, x, y):
+    return sum(map(module.criterion, module(x).chunk(2), y.chunk(2)))
+
+
+@pytest.mark.parametrize("step", [with_a_baseline, in_two_parts])
+def test_all_calls_of_the_loss_that_train_count_and_no_others(step):
+    x, y = torch.zeros(32, 3), torch.linspace(4, 6, 32)[:, None]
+    module = with_step(step)
+    runs.trainer(BiasCorrection(), max_epochs=1).fit(module, runs.loader(x, y))
+    assert module(x[:1]).item() == pytest.approx(5)
+
+
+def test_an_optimizer_may_evaluate_a_step_many_times():
+    x, y = torch.zeros(64, 3), torch.full((64, 1), 5.0)
+    module = runs.own_module(nn.Linear(3, 1), torchitl.MEELoss())
+    module.configure_optimizers = lambda: torch.optim.LBFGS(module.parameters())
+    runs.trainer(BiasCorrection(), max_epochs=1).fit(module, runs.loader(x, y, batch_size=64))
+    torch.testing.assert_close(module(x), y)

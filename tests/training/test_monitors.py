@@ -114,3 +114,28 @@ def test_the_plane_takes_dicts_of_sequences_and_layers_that_return_tuples():
     assert 0 < plane.history["model"]["target_information"][0] < math.log(2)
     with pytest.raises(ValueError, match=r"batch\[0\].*\['signal', 'label'\].*input_key="):
         runs.trainer(InformationPlane("model")).fit(module, DataLoader(batches, None))
+
+
+def test_forces_take_batches_of_sequences_that_differ_in_length():
+    module = runs.own_module(nn.Linear(1, 1), torchitl.MEELoss(0.5), lr=0)
+    module.forward = lambda x: 0 * module.model(x[..., None])[..., 0]
+    batches = [(torch.randn(16, length),) * 2 for length in (3, 5)]
+    trainer = runs.trainer(ForceMonitor())
+    trainer.fit(module, DataLoader(batches, None))
+    expected = dense.quadratic_entropy(batches[-1][1].T[..., None].double(), 0.5).mean()
+    assert runs.logged(trainer)["forces/entropy"] == pytest.approx(expected.item(), 1e-4)
+
+
+def test_forces_come_from_every_call_of_the_loss_that_trains():
+    def training_step(batch):
+        x, y = batch
+        loss = sum(map(module.criterion, module(x).chunk(2), y.chunk(2)))
+        module.criterion(torch.zeros_like(y), 9 * y)  # a baseline, as for the log
+        return loss
+
+    module, (x, y) = runs.own_module(lr=0), runs.samples()
+    module.training_step = training_step
+    trainer = runs.trainer(ForceMonitor())
+    trainer.fit(module, runs.loader())
+    expected = dense.quadratic_entropy((y - module(x)).double(), 1.0)
+    assert runs.logged(trainer)["forces/entropy"] == pytest.approx(expected.item(), 1e-5)

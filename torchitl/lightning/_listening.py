@@ -1,9 +1,10 @@
 """Hearing what passes through a module in training, with no extra forward pass."""
 
+import functools
 import warnings
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,21 +19,21 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 class Tap:
-    """A forward hook that keeps something of the latest call while it is open.
+    """A forward hook that keeps something of each call while it is open.
 
     It holds no Trainer, which `deepcopy` of the model would clone, and `torch.compile` traces it.
     """
 
     def __init__(self, keep: Callable[[tuple, dict, Any], Any]) -> None:
         self.keep, self.is_open = keep, False
-        self.heard: Any = None
+        self.heard: list[Any] = []
 
     def __call__(self, module: nn.Module, args: tuple, kwargs: dict, output: Any) -> None:
         if self.is_open:
-            self.heard = self.keep(args, kwargs, output)
+            self.heard.append(self.keep(args, kwargs, output))
 
-    def close(self) -> Any:
-        heard, self.heard, self.is_open = self.heard, None, False
+    def close(self) -> list[Any]:
+        heard, self.heard, self.is_open = self.heard, [], False
         return heard
 
 
@@ -61,6 +62,16 @@ def thinned(rows: Tensor, limit: int) -> Tensor:
     steps = torch.arange(limit, dtype=torch.float64)
     places = (steps + steps * _GOLDEN_RATIO % 1) * (len(rows) / limit)
     return rows[places.long().to(rows.device)]
+
+
+def scattered(rows: Tensor) -> Tensor:
+    """The rows in an order in which every stretch stands for them all. It is not random."""
+    return rows[_scattered_order(len(rows))]
+
+
+@functools.lru_cache(maxsize=4)
+def _scattered_order(count: int) -> Tensor:
+    return (torch.arange(count, dtype=torch.float64) * _GOLDEN_RATIO % 1).argsort()
 
 
 def newest_of_ranks(ranks: list[Tensor], limit: int) -> Tensor:
@@ -112,36 +123,43 @@ class ErrorCallback(ListeningCallback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
         self._loss = find_loss(pl_module, self.loss, ERROR_LOSSES, type(self).__name__)
-        self._errors = self._tap(self._loss, _detached_errors)
+        self._calls = self._tap(self._loss, _call)
+        self._evaluated: list[_Call] = []
         self._has_listened = self._has_heard = False
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        self._errors.is_open = self._has_listened = True
+        self._calls.is_open = self._has_listened = True
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        errors = self._errors.close()
-        if errors is not None:
-            self._has_heard = True
-            if errors.numel():
-                self._hear(errors)
+        later = self._calls.close()
+        calls, self._evaluated = self._evaluated or later, []
+        self._has_heard = self._has_heard or bool(calls)
+        # Beside the calls that train there may be others, such as a baseline for the log.
+        chosen = [call for call in calls if call.trains] or calls
+        if errors := [call.errors for call in chosen if call.errors.numel()]:
+            self._hear(errors)
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
-        # A loss that was named, or one of several optimizers', may well come into play later.
-        is_expected = self.loss is None and pl_module.automatic_optimization
-        if is_expected and not self._has_heard and self._errors.heard is None:
+        if not pl_module.automatic_optimization:
+            return
+        # Of the many evaluations in a step of L-BFGS, only the last is kept.
+        self._evaluated, self._calls.heard = self._calls.heard, []
+        # A loss that was named may well come into play later.
+        if self.loss is None and not self._has_heard and not self._evaluated:
             raise ValueError(f"{self._silence()}. If it is called only later, name it with loss=")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._has_listened and not self._has_heard:
             warnings.warn(self._silence(), stacklevel=1)
 
-    def _hear(self, errors: Tensor) -> None:
+    def _hear(self, calls: list[Tensor]) -> None:
+        """Takes the errors of each call of the loss in one step."""
         raise NotImplementedError
 
     def _silence(self) -> str:
@@ -161,6 +179,14 @@ def errors_of_call(args: tuple, kwargs: dict) -> Tensor:
     return target - input
 
 
-def _detached_errors(args: tuple, kwargs: dict, output: Any) -> Tensor:
+class _Call(NamedTuple):
+    errors: Tensor
+    trains: bool
+
+
+def _call(args: tuple, kwargs: dict, output: Any) -> _Call:
     with torch.no_grad():
-        return errors_of_call(args, kwargs)
+        errors = errors_of_call(args, kwargs)
+    given = (*args, *kwargs.values())
+    trains = any(isinstance(each, Tensor) and each.requires_grad for each in given)
+    return _Call(errors, trains and torch.is_grad_enabled())

@@ -1,8 +1,9 @@
 """Centring the errors of a model whose loss cannot see an offset."""
 
 import contextlib
+import itertools
 import math
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from torchitl.lightning._listening import (
     Recent,
     errors_of_call,
     newest_of_ranks,
+    scattered,
     thinned,
 )
 from torchitl.lightning._output_bias import OutputBias, OutputRecorder, has_bias
@@ -31,6 +33,26 @@ _WEIGHT_AVERAGING = tuple(
 )
 
 
+class _Eager:
+    """Switches `torch.compile` off. Unlike `set_stance`, several users may leave in any order."""
+
+    def __init__(self) -> None:
+        self.users, self.stance = 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        if not self.users:
+            self.stance.enter_context(torch.compiler.set_stance("force_eager"))
+        self.users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        self.users -= 1
+        if not self.users:
+            self.stance.close()
+
+
+_EAGER = _Eager()
+
+
 class BiasCorrection(ErrorCallback):
     """Shifts the output layer's bias so that the training errors are centred.
 
@@ -43,7 +65,8 @@ class BiasCorrection(ErrorCallback):
     Args:
         layer: The output layer, or its name in `named_modules()`. By default it is found in the
             first forward pass. Its output may be reshaped, scaled or added to on the way to the
-            loss. If no bias shifts the predictions, the fit stops before the first update.
+            loss. If no bias shifts the predictions, the fit stops before the first update. Heads
+            that share a loss each need a callback that names their layer.
         statistic: "mean", or "median" for noise with outliers.
         loss: The module that is called as `loss(prediction, target)`, or its name. By default,
             the only torchitl loss on errors.
@@ -67,6 +90,7 @@ class BiasCorrection(ErrorCallback):
         self.layer, self.statistic = layer, statistic
         self._evidence = _Evidence(statistic)
         self._search: contextlib.ExitStack | None = None
+        self._moved: list[bool] = []  # for each call of the loss in a step, whether by this bias
         self._is_due = False  # the same on all ranks, unlike what they have heard
 
     @property
@@ -108,8 +132,17 @@ class BiasCorrection(ErrorCallback):
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
         if self._evidence.output is None:
             self._start_search()
-        else:
-            self._bias_before_step = self._evidence.output.bias.detach().clone()
+        self._note_bias()
+
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
+    ) -> None:
+        super().on_before_backward(trainer, pl_module, loss)
+        if self._moved and not any(self._moved):
+            raise self._no_output_layer()
+        if pl_module.automatic_optimization:
+            self._end_search()
+            self._note_bias()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -140,10 +173,17 @@ class BiasCorrection(ErrorCallback):
         with contextlib.suppress(RuntimeError):
             self._evidence.apply([self._evidence.fresh()])
 
-    def _hear(self, errors: Tensor) -> None:
+    def _note_bias(self) -> None:
         if output := self._evidence.output:
-            rows = thinned(output.rows(errors), _LONGEST_WINDOW)
-            self._evidence.recent.add(rows, self._bias_before_step)
+            self._bias_in_step = output.bias.detach().clone()
+
+    def _hear(self, calls: list[Tensor]) -> None:
+        if not all(self._moved):
+            calls = list(itertools.compress(calls, self._moved))
+        if calls and (output := self._evidence.output):
+            parts = [output.rows(errors) for errors in calls]
+            rows = parts[0] if len(parts) == 1 else torch.cat(parts)
+            self._evidence.recent.add(thinned(rows, _LONGEST_WINDOW), self._bias_in_step)
 
     def _correct(self, trainer: Trainer) -> bool:
         was_due, self._is_due = self._is_due, False
@@ -154,22 +194,33 @@ class BiasCorrection(ErrorCallback):
     def _start_search(self) -> None:
         self._end_search()
         recorder = OutputRecorder(self._candidates)
+        self._moved = []
 
         def examine(loss: nn.Module, args: tuple, kwargs: dict, value: Any) -> None:
             errors = errors_of_call(args, kwargs)
-            if not errors.numel() or not errors.requires_grad or self._evidence.output:
-                return
-            output = self._evidence.output = recorder.find_bias(errors)
-            if output is None:
-                raise self._no_output_layer()
-            self._bias_before_step = output.bias.detach().clone()
-            self._cleanups.append(output.layer.register_state_dict_post_hook(self._evidence).remove)
+            if errors.numel() and errors.requires_grad:
+                found = recorder.find_bias(errors)
+                self._moved.append(found is not None and found.acts_like(self._adopt(found)))
 
         search = self._search = contextlib.ExitStack()
-        search.enter_context(torch.compiler.set_stance("force_eager"))  # a graph has no layers
+        search.enter_context(_EAGER)  # a compiled graph has no layers
         search.enter_context(self._loss.register_forward_hook(examine, with_kwargs=True))
         for _, layer in self._candidates:
             search.enter_context(layer.register_forward_hook(recorder))
+
+    def _adopt(self, found: OutputBias) -> OutputBias:
+        """The bias to correct, which is the first one found."""
+        output = self._evidence.output
+        if output is None:
+            output = self._evidence.output = found
+            self._note_bias()
+            self._cleanups.append(output.layer.register_state_dict_post_hook(self._evidence).remove)
+        elif found.layer is not output.layer:
+            raise ValueError(
+                f"BiasCorrection found the output layers {output.name!r} and {found.name!r} "
+                "behind one loss; give each its own callback, with layer=<name>"
+            )
+        return output
 
     def _end_search(self) -> None:
         if self._search is not None:
@@ -188,6 +239,11 @@ class BiasCorrection(ErrorCallback):
             "End the model with a layer that has a trainable bias and no activation after it, "
             "such as nn.Linear; or use MEELoss, which learns the offset itself"
         )
+
+
+class _Samples(NamedTuple):
+    biases: Tensor  # (N, K), the newest last
+    per_step: int  # the most that one step gave
 
 
 class _Evidence:
@@ -211,42 +267,47 @@ class _Evidence:
     def __reduce__(self) -> tuple:
         return _Evidence, (self.statistic,)  # a copy of the model goes its own way
 
-    def fresh(self) -> Tensor | None:
-        """This rank's samples since the last correction, (N, K)."""
+    def fresh(self) -> _Samples | None:
+        """This rank's samples since the last correction."""
         if self.output is None or not self.recent.batches:
             return None
         errors, biases = zip(*self.recent.batches, strict=True)
         counts = torch.tensor([len(rows) for rows in errors])
         before = torch.stack(biases).flatten(1).cpu().repeat_interleave(counts, 0)
-        samples = before - (torch.cat(errors) / self.output.slope).cpu()
-        return samples[samples.isfinite().all(1)]
+        # A batch's own order is not one of time, and must not look like drift.
+        rows = torch.cat([scattered(batch) for batch in errors])
+        samples = before - (rows / self.output.slope).cpu()
+        return _Samples(samples[samples.isfinite().all(1)], int(counts.max()))
 
-    def apply(self, ranks: list[Tensor | None]) -> None:
+    def apply(self, ranks: list[_Samples | None]) -> None:
         samples = self._pooled(ranks)
         self.recent.clear()
         if self.output and samples is not None:
-            self.carried = samples[-_CARRIED:].clone()
+            self.carried = samples.biases[-_CARRIED:].clone()
             # Through `.data`, so that a checkpoint in mid-step does not spoil that step's graph.
             bias = self.output.bias.data
             bias.copy_(_recent_centre(samples, self.statistic).view_as(bias))
 
-    def _pooled(self, ranks: list[Tensor | None]) -> Tensor | None:
-        heard = [samples for samples in ranks if samples is not None and len(samples)]
+    def _pooled(self, ranks: list[_Samples | None]) -> _Samples | None:
+        heard = [samples for samples in ranks if samples is not None and len(samples.biases)]
         if not heard:
             return None
-        fresh = newest_of_ranks(heard, _LONGEST_WINDOW)
-        return fresh if self.carried is None else torch.cat([self.carried, fresh])
+        fresh = newest_of_ranks([samples.biases for samples in heard], _LONGEST_WINDOW)
+        biases = fresh if self.carried is None else torch.cat([self.carried, fresh])
+        return _Samples(biases, sum(samples.per_step for samples in heard))
 
 
-def _recent_centre(samples: Tensor, statistic: str) -> Tensor:
+def _recent_centre(samples: _Samples, statistic: str) -> Tensor:
     """Each column's centre, over the longest window at the end that agrees with all shorter ones.
 
     A short window is noisy, and a long one lags while the other weights still move the offset.
     This is the rule of intersecting confidence intervals.
     """
-    doublings = max(round(math.log2(len(samples) / _SHORTEST_WINDOW)), 0)
-    sizes = [len(samples) >> halvings for halvings in range(doublings, -1, -1)]
-    columns = samples.T.contiguous()
+    count = len(samples.biases)
+    shortest = max(_SHORTEST_WINDOW, samples.per_step)  # nothing drifts within a step
+    doublings = max(round(math.log2(count / shortest)), 0)
+    sizes = [count >> halvings for halvings in range(doublings, -1, -1)]
+    columns = samples.biases.T.contiguous()
     estimates = [_centre_and_error(columns[:, -size:], statistic) for size in sizes]
     centres, errors = (torch.cat(each, 1) for each in zip(*estimates, strict=True))
     low = (centres - _AGREEMENT * errors).cummax(1).values

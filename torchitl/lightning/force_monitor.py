@@ -87,7 +87,8 @@ class ForceMonitor(ErrorCallback):
         ranks = [each for each in from_all_ranks(trainer, own) if each is not None]
         if not ranks:
             return
-        rows, batch_sizes = zip(*ranks, strict=True)
+        alike = [each for each in ranks if each[0].shape[1] == ranks[0][0].shape[1]]
+        rows, batch_sizes = zip(*alike, strict=True)
         errors = newest_of_ranks(list(rows), self.max_samples).to(pl_module.device)
         errors = errors[errors.isfinite().all(1)]
         scores = dict.fromkeys(_SCORES, math.nan)
@@ -102,9 +103,14 @@ class ForceMonitor(ErrorCallback):
         super().on_train_end(trainer, pl_module)
         self._figures.on_train_end(trainer, self._draw)
 
-    def _hear(self, errors: Tensor) -> None:
+    def _hear(self, calls: list[Tensor]) -> None:
         axis = self._loss.output_dim if isinstance(self._loss, MEELoss) else -1
-        self._recent.add(thinned(per_output(errors, axis).T, self.max_samples))
+        for errors in calls:
+            rows = per_output(errors, axis).T
+            # The outputs may be the steps of sequences, whose length changes between batches.
+            if self._recent.batches and self._recent.batches[-1][0].shape[1] != rows.shape[1]:
+                self._recent.clear()
+            self._recent.add(thinned(rows, self.max_samples))
 
     def _scores(self, errors: Tensor, batch_size: int) -> dict[str, float]:
         """Of errors shaped (N, K)."""

@@ -179,8 +179,9 @@ class InformationPlane(ListeningCallback):
     def _variables(self) -> list[Tensor]:
         """This step's input, target and layers, each (n, d)."""
         x, y = self._batch
-        variables = {"the input": x, "the target": y}
-        variables |= {f"layer {name!r}": tap.heard for name, tap in self._taps.items()}
+        variables: dict[str, Any] = {"the input": x, "the target": y}
+        for name, tap in self._taps.items():
+            variables[f"layer {name!r}"] = tap.heard[-1] if tap.heard else None
         for name, values in variables.items():
             if values is None:
                 raise _UnheardError(
