@@ -46,10 +46,12 @@ def test_a_stream_of_unknown_length_anneals_by_epoch():
     assert seen == pytest.approx(np.repeat([4, 2, 1], 8))
 
 
-@pytest.mark.parametrize("sigma", [None, "silverman", torch.tensor([3.0])], ids=str)
+@pytest.mark.parametrize(
+    "sigma", [None, "silverman", torch.tensor([3.0]), torch.tensor(3)], ids=str
+)
 def test_it_replaces_any_fixed_form_of_sigma(sigma):
-    seen = widths_seen(KernelAnnealing(4, 1), loss=torchitl.MEELoss(sigma), max_steps=3)
-    assert seen == pytest.approx([4, 2, 1])
+    seen = widths_seen(KernelAnnealing(2, 0.5), loss=torchitl.MEELoss(sigma), max_steps=3)
+    assert seen == pytest.approx([2, 1, 0.5])
 
 
 def test_a_checkpoint_is_scored_at_its_own_width():

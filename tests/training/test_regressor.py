@@ -9,7 +9,7 @@ from torch import nn
 import torchitl
 from tests import dense
 from tests.training import runs
-from torchitl.lightning import MEERegressor
+from torchitl.lightning import KernelAnnealing, MEERegressor
 from torchitl.lightning.toy import MLP, NoisyRegression
 
 
@@ -126,3 +126,41 @@ trainer.fit(MEERegressor(toy.MLP()), toy.NoisyRegression(samples=64))
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "pip install 'torchitl[plot]'" in done.stderr
+
+
+def test_a_target_without_the_axis_of_outputs_is_scored_as_one_with_it():
+    x, y = torch.randn(32, 5, 3), torch.randn(32, 5)
+    module = MEERegressor(runs.network())
+    (scores,) = runs.trainer().validate(module, runs.loader(x, y), verbose=False)
+    expected = dense.mee_loss(module(x).double().view(-1, 1), y.double().view(-1, 1))
+    assert scores["val_loss"] == pytest.approx(expected.item(), 1e-4)
+
+
+class Subclass(MEERegressor):
+    def __init__(self, net, decay=0.0):
+        super().__init__(net, lr=0.02)
+        self.decay = decay
+
+
+def test_a_subclass_keeps_its_modules_out_of_the_checkpoint(package):
+    module, trainer = Subclass(runs.network(), 0.5), runs.trainer(package=package)
+    trainer.fit(module, runs.loader())
+    trainer.save_checkpoint("last.ckpt")
+    loaded = Subclass.load_from_checkpoint("last.ckpt", net=runs.network(), weights_only=True)
+    runs.same_weights(loaded, module)
+    assert loaded.decay == 0.5
+
+
+def test_a_compiled_run_with_annealing_reloads():
+    module, trainer = MEERegressor(runs.network()), runs.trainer(KernelAnnealing(2, 0.5))
+    module.model.compile(backend="eager")
+    trainer.fit(module, runs.loader())
+    trainer.save_checkpoint("last.ckpt")
+    loaded = MEERegressor.load_from_checkpoint("last.ckpt", model=runs.network(), weights_only=True)
+    runs.same_weights(loaded, module)
+    assert loaded.loss.sigma == 0.5
+
+
+def test_the_toy_network_can_be_sliced():
+    network, x = runs.network(), torch.randn(5, 3)
+    assert network[-1](network[:-1](x)).equal(network(x))

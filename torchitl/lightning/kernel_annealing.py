@@ -114,7 +114,8 @@ class KernelAnnealing(Callback):
     def _set(self, sigma: float) -> None:
         self._sigma = sigma
         if isinstance(self._loss.sigma, Tensor):
-            self._loss.sigma = torch.full_like(self._loss.sigma, sigma)
+            dtype = torch.promote_types(self._loss.sigma.dtype, torch.float32)
+            self._loss.sigma = torch.full_like(self._loss.sigma, sigma, dtype=dtype)
         else:
             self._loss.sigma = sigma  # type: ignore[assignment]
 

@@ -1,5 +1,6 @@
 """A LightningModule that fits any network to (x, y) batches."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -12,6 +13,13 @@ from torchitl.lightning._ranks import from_all_ranks
 from torchitl.nn import MEELoss
 
 _LOSS_KEY = "torchitl_loss"
+
+
+def _module_arguments() -> list[str]:
+    """The names under which the calling `__init__`, and those of subclasses, were given modules."""
+    frame = inspect.currentframe()
+    calls = PACKAGES[0].utilities.parsing.collect_init_args(frame, [], classes=(MEERegressor,))
+    return [name for call in calls for name, value in call.items() if isinstance(value, nn.Module)]
 
 
 class MEERegressor(LightningModule):
@@ -48,8 +56,9 @@ class MEERegressor(LightningModule):
 
         # Modules would be pickled into the checkpoint. A LightningCLI has plain data in their
         # place, which only its own package knows of.
+        ignored = ["model", "loss", *_module_arguments()]
         for package in PACKAGES:
-            package.LightningModule.save_hyperparameters(self, ignore=["model", "loss"])
+            package.LightningModule.save_hyperparameters(self, ignore=ignored)
             if "_instantiator" in self.hparams:
                 package.LightningModule.save_hyperparameters(self)
                 # `load_from_checkpoint` trusts only that of the package that is always installed.
@@ -130,7 +139,9 @@ class MEERegressor(LightningModule):
                     "the model's output and y must have the same shape, "
                     f"got {tuple(prediction.shape)} and {tuple(target.shape)}"
                 )
-            prediction = prediction.reshape(target.shape)
+            # The longer shape has the axis of outputs.
+            shape = prediction.shape if prediction.ndim > target.ndim else target.shape
+            prediction, target = prediction.reshape(shape), target.reshape(shape)
         return prediction, target
 
     def _scalar_loss(self, prediction: Tensor, target: Tensor) -> Tensor:

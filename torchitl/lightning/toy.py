@@ -31,6 +31,10 @@ class MLP(nn.Sequential):
         layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
         super().__init__(*layers[:-1])
 
+    def __getitem__(self, index: int | slice) -> nn.Module:
+        # `nn.Sequential` would pass a slice's layers to this class as its sizes.
+        return nn.Sequential(*self)[index]
+
 
 class NoisyRegression(LightningDataModule):
     """Points (a, b, c, d) in [-1, 1]⁴, with noise on the training labels only.
@@ -77,13 +81,16 @@ class NoisyRegression(LightningDataModule):
         self.batch_size = batch_size
 
     def train_dataloader(self) -> DataLoader:
-        return DataLoader(self.train_set, self.batch_size, shuffle=True)
+        return DataLoader(self.train_set, batch_size=self.batch_size, shuffle=True)
 
     def val_dataloader(self) -> DataLoader:
-        return DataLoader(self.val_set, self.batch_size)
+        return DataLoader(self.val_set, batch_size=self.batch_size)
 
     def test_dataloader(self) -> DataLoader:
-        return DataLoader(self.test_set, self.batch_size)
+        return DataLoader(self.test_set, batch_size=self.batch_size)
+
+    def predict_dataloader(self) -> DataLoader:
+        return self.test_dataloader()
 
 
 def _clean(count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
