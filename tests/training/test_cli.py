@@ -128,3 +128,34 @@ def test_a_mistake_is_refused_by_name(train, capsys, right, wrong, named):
     with pytest.raises(SystemExit, match="2"):
         train("fit", "--config", "wrong.yaml")
     assert named in capsys.readouterr().err.split("error:")[1]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--data.class_path=colorsys.Data"],
+        ["--config=sub/outer.yaml"],
+        ["--data=NoisyRegression", "--trainer.callbacks+=lightning.pytorch.callbacks.ModelSummary"],
+    ],
+    ids=str,
+)
+def test_the_package_is_told_however_a_class_is_named(train, monkeypatch, arguments):
+    # The working directory comes before an installed module of the same name.
+    monkeypatch.setitem(sys.modules, "colorsys", None)
+    monkeypatch.delitem(sys.modules, "colorsys")
+    classes = OWN_CLASSES.format(package="lightning.pytorch")
+    Path("colorsys.py").write_text(classes.replace("torch.zeros(1)", "torch.zeros(4)"))
+    Path("sub").mkdir()
+    Path("sub/outer.yaml").write_text("data: inner.yaml")
+    Path("sub/inner.yaml").write_text("class_path: colorsys.Data")
+    network = "--model.model=torchitl.lightning.toy.MLP"
+    train("fit", "--model=MEERegressor", network, "--trainer.max_epochs=1", *arguments)
+    assert torch.load(newest_checkpoint())["global_step"] > 0
+
+
+@pytest.mark.parametrize("command", ["fit", "validate", "test", "predict"])
+def test_every_command_takes_a_checkpoint(train, command):
+    config = ROOT / "configs" / "textbook_mee.yaml"
+    train("fit", "--config", config, "--trainer.max_epochs=1")
+    train(command, "--config", config, "--trainer.max_epochs=2", "--ckpt_path", newest_checkpoint())
+    assert torch.load(newest_checkpoint())["epoch"] == (command == "fit")
