@@ -109,7 +109,9 @@ def _mee_of_one_output(input, target, sigma, width, tail):
         gaps = min(math.ceil(2 * count / 3), count - 1)
         location = ordered.quantile(0.5)
         spread = min(ordered[i + gaps] - ordered[i] for i in range(count - gaps)) / 1.935
-        spread = spread if spread > 0 else (ordered - location).abs().mean()
+        away = (ordered - location).abs()
+        if spread == 0 and away.any():
+            spread = min(away.mean(), away[away > 0].quantile(0.5))
     if spread == 0:
         return (errors**2).mean()
     for _ in range(3):

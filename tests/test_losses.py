@@ -73,6 +73,9 @@ def test_bad_mee_settings_are_refused_by_name(setting):
 TARGETS = {
     "cauchy": lambda shape: torch.empty(shape).cauchy_(),
     "mostly 0": lambda shape: torch.randn(shape) * (torch.rand(shape) > 0.8),
+    "mostly 0, and one at 1e6": lambda shape: torch.cat(
+        [torch.full((1, *shape[1:]), 1e6), TARGETS["mostly 0"](shape)[1:]]
+    ),
     "rounded": lambda shape: torch.randn(shape).round(),
     "offset": lambda shape: torch.randn(shape) + 1e4,
     "a few at 1e12": lambda shape: torch.randn(shape).masked_fill(torch.rand(shape) > 0.97, 1e12),
@@ -140,6 +143,25 @@ def test_mee_bears_predictions_that_underflow(backend):
         value, gradients = value_and_gradients(F.mee_loss, arguments)
     assert value.item() == pytest.approx(0.05)
     assert (gradients["input"][::10] > 0).all()
+
+
+@each_backend
+def test_mee_resists_an_outlier_when_most_errors_tie(backend):
+    target = torch.cat([torch.zeros(800), torch.randn(199), torch.tensor([1e12])])
+    with torchitl.use_backend(backend):
+        _, gradients = value_and_gradients(
+            F.mee_loss, {"input": torch.zeros(1000), "target": target}
+        )
+    assert gradients["input"].norm() < 0.1
+
+
+def test_errors_between_timestamps_years_apart_are_exact():
+    times = 1_700_000_000 * 10**9 + torch.arange(100) * 630_720 * 10**9
+    assert F.mee_loss(times, times + 3) == 9
+    entropies = F.quadratic_entropy(
+        times[[0, -1], None, None] + torch.arange(50)[:, None] ** 2, 3.0
+    )
+    assert entropies[0] == entropies[1]
 
 
 def test_mee_is_near_the_mse_on_normal_errors():

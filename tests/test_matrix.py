@@ -146,3 +146,13 @@ def test_dense_results_have_limits_that_name_the_way_round():
     with pytest.raises(ValueError, match=r"limit is 268435456; information_forces"):
         F.pairwise_forces(x, 1.0)
     assert F.matrix_entropy(x, 1.0, alpha=2) == pytest.approx(math.log(5) / 2, abs=0.01)
+
+
+def test_second_derivative_with_a_far_outlier():
+    x = torch.cat([torch.randn(20, 12), torch.full((2, 12), 1e6) + torch.randn(2, 12)]).double()
+    direction = torch.randn_like(x)
+    found, expected = (
+        torch.autograd.functional.vhp(lambda x, f=f: f(x, 3.0, alpha=3), x, direction)[1]
+        for f in (F.matrix_entropy, dense.matrix_entropy)
+    )
+    assert_near(found, expected, 1e-9)

@@ -74,6 +74,31 @@ def test_a_model_and_loss_compile_with_inductor_at_any_batch_size():
         )
 
 
+@pytest.mark.parametrize(
+    "measure",
+    [
+        lambda x, sigma: F.quadratic_entropy(x, "silverman") + F.quadratic_entropy(x, "median"),
+        lambda x, sigma: F.renyi_entropy(x, sigma, alpha=1, leave_one_out=True),
+        lambda x, sigma: F.quadratic_entropy(x, sigma, leave_one_out=True),
+        lambda x, sigma: F.cs_divergence(x, x + 1, sigma),
+        lambda x, sigma: (
+            F.mee_loss(x, x.detach() ** 2, sigma) + F.mee_loss(x, x.detach() ** 2, width=sigma)
+        ),
+        lambda x, sigma: F.mee_loss(x, x.detach() ** 2, torch.tensor(0.5)),
+    ],
+    ids=range(6),
+)
+def test_changing_sizes_and_widths_need_few_graphs(measure):
+    """Past eight graphs, `fullgraph` raises."""
+    torch.compiler.reset()
+    compiled = torch.compile(measure, fullgraph=True, backend="aot_eager")
+    for count in range(20, 100, 7):
+        x = torch.randn(count, 2, requires_grad=True)
+        torch.testing.assert_close(
+            *(torch.autograd.grad(each(x, count / 50), x) for each in (compiled, measure))
+        )
+
+
 def test_import_loads_nothing_heavy():
     heavy = "numba triton scipy lightning pytorch_lightning torchmetrics matplotlib torch._dynamo"
     assert (

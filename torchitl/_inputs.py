@@ -11,6 +11,8 @@ from torchitl.kernels.devices import can_read, widest_float
 from torchitl.kernels.matmul import robust_centre
 
 _WORKING_DTYPES = (torch.float32, torch.float64)
+# Gradients divide by a product of two weights. Smaller ones need float64, or else count as 0.
+_LEAST_WEIGHT = {torch.float32: 1e-15, torch.float64: 1e-140}
 
 
 def check_tensor(name: str, value: object) -> None:
@@ -69,16 +71,20 @@ def as_floats(*sets: Tensor) -> Sequence[Tensor]:
     dtype = result_dtype(*sets) if all(floating) else widest_float(sets[0].device)
     if any(floating):
         return [points if points.dtype == dtype else points.to(dtype) for points in sets]
-    # Not even float64 holds a timestamp in nanoseconds. Halves subtract without overflow.
-    origin = robust_centre(sets[-1].long().flatten(0, -2)) if sets[-1].numel() else 0
-    return [
-        ((whole >> 32) - (origin >> 32)).to(dtype) * 2.0**32 + (whole % 2**32 - origin % 2**32)
-        for whole in (points.long() for points in sets)
-    ]
+    # Not even float64 holds a timestamp in nanoseconds.
+    last = sets[-1].long()
+    per_set = all(points.shape[:-2] == last.shape[:-2] for points in sets) or not last.numel()
+    origin = robust_centre(last if per_set else last.flatten(0, -2))
+    return [_exact_difference(points.long(), origin, dtype) for points in sets]
+
+
+def _exact_difference(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    """Halves subtract without overflow."""
+    return ((left >> 32) - (right >> 32)).to(dtype) * 2.0**32 + (left % 2**32 - right % 2**32)
 
 
 def as_weights(name: str, weights: Tensor, points: Tensor) -> Tensor:
-    """Weights that sum to 1, in the dtype of the points."""
+    """Weights that sum to 1, in the dtype of the points, or in float64 if some are tiny."""
     check_tensor(name, weights)
     check_device(name, weights, "its samples", points)
     if weights.shape[-1:] != points.shape[-2:-1]:
@@ -96,7 +102,22 @@ def as_weights(name: str, weights: Tensor, points: Tensor) -> Tensor:
             f"{name} must be finite, not negative, and not all 0 in any set, "
             f"got values from {weights.min():g} to {weights.max():g}"
         )
-    return (weights / total).to(points.dtype)
+    shares = weights / total
+    if can_read(weights) and points.dtype == torch.float32 and weights.numel():
+        values = weights.numpy(force=True)
+        least = values.min(where=values > 0, initial=math.inf)
+        if least >= _LEAST_WEIGHT[points.dtype] * max(1, total.numpy(force=True).max()):
+            return shares.to(points.dtype)
+        wide = weights.double()
+        if wide.requires_grad and weights.dtype == torch.float32:
+            wide.register_hook(_cap_gradient)
+        return as_weights(name, wide, wide.new_empty(()).expand(points.shape))
+    return (shares * ((shares >= _LEAST_WEIGHT[points.dtype]) | (shares == 0))).to(points.dtype)
+
+
+def _cap_gradient(gradient: Tensor | None) -> Tensor | None:
+    """The gradient by a tiny weight may pass float32's range, and a softmax would make that NaN."""
+    return None if gradient is None else gradient.clamp(-1e36, 1e36)
 
 
 def batch_shape(shapes: Mapping[str, Sequence[int]]) -> tuple[int, ...]:
@@ -131,5 +152,10 @@ def paired(**tensors: Tensor) -> tuple[Tensor, Tensor]:
     check_device(name, first, other_name, second)
     if first.dtype == second.dtype and first.dtype in _WORKING_DTYPES:
         return first, second
-    columns = as_floats(first.reshape(-1, 1), second.reshape(-1, 1))
-    return columns[0].reshape(first.shape), columns[1].reshape(first.shape)
+    if first.is_floating_point() or second.is_floating_point():
+        first, second = as_floats(first, second)
+        return first, second
+    # The errors are exact, and the second tensor is kept small enough that they stay so.
+    (centred,) = as_floats(second.reshape(-1, 1))
+    centred = centred.reshape(second.shape).clamp(-(2.0**52), 2.0**52)
+    return centred - _exact_difference(second.long(), first.long(), centred.dtype), centred

@@ -18,6 +18,8 @@ def sort_values(values: Tensor) -> Tensor:
 
 def quartile(ordered: Tensor, quarters: int, count: Tensor | None = None) -> Tensor:
     """The interpolated quartile, (..., 1), of sorted values or of the first `count` (..., 1)."""
+    if count is None and torch.compiler.is_compiling():  # one graph must serve every size
+        count = torch.full((1,), ordered.shape[-1], device=ordered.device)
     if count is None:
         rank, rest = divmod(quarters * (ordered.shape[-1] - 1), 4)
         low = ordered[..., rank : rank + 1]

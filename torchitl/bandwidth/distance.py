@@ -57,6 +57,8 @@ def _cached_pairs(size: int) -> tuple[Tensor, Tensor]:
 
 def _pairs(size: int, device: torch.device, present: Tensor | None) -> tuple[Tensor, Tensor]:
     """Two indices for each pair. A pair of equal indices counts as a tie."""
+    if present is None and torch.compiler.is_compiling():  # one graph must serve every size
+        present = torch.ones(size, dtype=torch.bool, device=device)
     if present is None and size <= _ALL_PAIRS_UP_TO:
         every = torch.tril_indices(size, size, -1 if size > 1 else 0, device=device)
         return every[0], every[1]

@@ -60,10 +60,10 @@ def aligned(estimates: dict[str, Parzen], paired: bool = True) -> list[Parzen]:
         if any(each.dtype == torch.float64 for each in estimates.values())
         else torch.float32
     )
-    return [expanded(_in_dtype(each, working, dtype), batch) for each in estimates.values()]
+    return [expanded(in_dtype(each, working, dtype), batch) for each in estimates.values()]
 
 
-def _in_dtype(estimate: Parzen, working: torch.dtype, dtype: torch.dtype) -> Parzen:
+def in_dtype(estimate: Parzen, working: torch.dtype, dtype: torch.dtype) -> Parzen:
     points, weights, sigma, _ = estimate
     if points.dtype == working:
         return Parzen(points, weights, sigma, dtype)

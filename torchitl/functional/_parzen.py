@@ -66,10 +66,11 @@ class Parzen(NamedTuple):
         """`log_field` without each sample's own term, and each sample's share of those pairs."""
         others = self._share_of_others()
         field = log_kernel_field(self.points, None, self.sigma, self.weights, leave_one_out=True)
+        field = field - (others.log() if isinstance(others, Tensor) else math.log(others))
         if self.weights is None:
-            return field - math.log(others), None
+            return field, None
         pairs = self.weights * others
-        return field - torch.as_tensor(others).log(), pairs / pairs.sum(-1, keepdim=True)
+        return field, pairs / pairs.sum(-1, keepdim=True)
 
     def result(self, value: Tensor) -> Tensor:
         return value if value.dtype == self.dtype else value.to(self.dtype)
@@ -78,7 +79,11 @@ class Parzen(NamedTuple):
         count = self.points.shape[-2]
         if count < 2:
             raise ValueError(f"leave_one_out needs at least 2 samples, but x has {count}")
-        return (count - 1) / count if self.weights is None else sum_of_others(self.weights)
+        if self.weights is not None:
+            return sum_of_others(self.weights)
+        if torch.compiler.is_compiling():  # the logarithm of a number would fix the size
+            return 1 - 1 / self.points.new_full((1,), count)
+        return (count - 1) / count
 
 
 def parzen(x: Tensor, sigma: Sigma, weights: Tensor | None = None) -> Parzen:
@@ -89,6 +94,7 @@ def parzen(x: Tensor, sigma: Sigma, weights: Tensor | None = None) -> Parzen:
         and type(sigma) is float
         and 0 < sigma < math.inf
         and x.dtype == torch.float32
+        and not torch.compiler.is_compiling()
     ):
         return Parzen(points, None, sigma, x.dtype)  # nothing to convert, and microseconds count
     return parzens({"x": points}, sigma, [("weights", weights)])[0]
@@ -131,6 +137,9 @@ def parzens(
     for index, (name, own) in enumerate(weights):
         if own is not None:
             shares[index] = as_weights(name, own, sets[index])
+    if any(own is not None and own.dtype != sets[0].dtype for own in shares):
+        sets = [points.double() for points in sets]
+        shares = [None if own is None else own.double() for own in shares]
     shapes = {name: points.shape[:-2] for name, points in zip(names, sets, strict=True)}
     shapes |= {name: own.shape[:-1] for name, own in weights if own is not None}
     batch = batch_shape(shapes)

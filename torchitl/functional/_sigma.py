@@ -1,6 +1,7 @@
 """From any form of `sigma` to a number or a tensor."""
 
 import math
+import numbers
 from collections.abc import Callable, Sequence
 
 import torch
@@ -22,8 +23,13 @@ def checked_sigma(name: str, sigma: Sigma) -> Sigma:
             raise ValueError(f"{name} must be one of the rules {list(RULES)}, got {sigma!r}")
     elif isinstance(sigma, Tensor):
         check_tensor(name, sigma)
-    elif not callable(sigma):
+    elif isinstance(sigma, numbers.Real):
         return as_positive(name, sigma)
+    elif not callable(sigma):
+        raise TypeError(
+            f"{name} must be a number, a tensor, a rule's name or a callable, "
+            f"got {type(sigma).__name__}"
+        )
     return sigma
 
 
@@ -32,7 +38,8 @@ def resolve_sigma(
 ) -> Width:
     """A float, or a tensor (..., 1, 1) or (..., 1, d). A rule sees the pooled sets."""
     if type(sigma) is float and 0 < sigma < math.inf:
-        return sigma
+        # As a tensor, a width that is annealed needs no new graph for each value.
+        return sets[0].new_ones((1, 1)) * sigma if torch.compiler.is_compiling() else sigma
     sigma = checked_sigma(name, sigma)
     if isinstance(sigma, str):
         sigma = RULES[sigma]
@@ -44,7 +51,11 @@ def resolve_sigma(
         # A number spares every later step some tensor operations.
         fixed = width.shape == (1, 1) and can_read(width) and not width.requires_grad
         return width.item() if fixed else width
-    return float(sigma) if from_rule and not math.isfinite(sigma) else as_positive(name, sigma)
+    return (
+        float(sigma)
+        if from_rule and isinstance(sigma, float) and not math.isfinite(sigma)
+        else as_positive(name, sigma)
+    )
 
 
 def _pooled(

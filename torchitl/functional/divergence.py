@@ -4,11 +4,12 @@ import math
 
 from torch import Tensor
 
-from torchitl._inputs import as_weights, batch_shape, check_tensor, with_batch
-from torchitl.functional._joint import aligned, check_same_count, joint, second_sigma
+from torchitl._inputs import as_weights, batch_shape, check_tensor, result_dtype, with_batch
+from torchitl.functional._joint import aligned, check_same_count, in_dtype, joint, second_sigma
 from torchitl.functional._means import as_alpha, log_power_mean, sum_of_others
 from torchitl.functional._parzen import Parzen, expanded, parzen, parzens, times_exp
 from torchitl.functional._sigma import Sigma
+from torchitl.kernels.devices import can_read
 
 
 def cs_divergence(
@@ -146,7 +147,8 @@ def group_cs_divergence(x: Tensor, assignments: Tensor, sigma: Sigma) -> Tensor:
         D = -2 log mean_{a≠b} V_ab / √(V_aa V_bb)
 
     V_ab is the cross information potential of x with itself, under the weights of groups a and b.
-    For two groups this is their `cs_divergence`. It costs K kernel sums.
+    For two groups this is their `cs_divergence`. A group without any weight is left out. It costs
+    K kernel sums.
 
     Args:
         x: Samples, (N,), (N, d) or (..., N, d).
@@ -170,11 +172,21 @@ def group_cs_divergence(x: Tensor, assignments: Tensor, sigma: Sigma) -> Tensor:
         )
     groups = assignments.shape[-1]
     batch = batch_shape({"x": p.points.shape[:-2], "assignments": assignments.shape[:-2]})
-    weights = as_weights("each group of assignments", assignments.mT, p.points)
+    members = assignments.mT.to(result_dtype(assignments, p.points))
+    empty = (members == 0).all(-1, keepdim=True)
+    if can_read(empty) and (empty.sum(-2) > groups - 2).any():
+        raise ValueError("assignments must put weight on at least 2 groups in each set")
+    weights = as_weights("assignments", members.masked_fill(empty, 1), p.points)
+    p = in_dtype(p, weights.dtype, p.dtype)
+    empty = with_batch(empty, batch, 2).movedim(-2, 0)
     weights = with_batch(weights, batch, 2).movedim(-2, 0)
     fields = expanded(p._replace(weights=weights), (groups, *batch)).log_field()
     log_norms = log_power_mean(fields, weights, 1)[..., None] / 2
     # For each group b, all other groups' normalised weights meet b's field at once.
-    others = sum_of_others((weights / log_norms.exp()).movedim(0, -1)).movedim(-1, 0)
-    overlaps = log_power_mean(fields - log_norms, others, 1).logsumexp(0)
-    return p.result(2 * (math.log(groups * (groups - 1)) - overlaps))
+    others = sum_of_others(
+        (weights / log_norms.exp()).masked_fill(empty, 0).movedim(0, -1)
+    ).movedim(-1, 0)
+    overlaps = log_power_mean(fields - log_norms, others, 1)
+    filled = (~empty[..., 0]).sum(0).to(overlaps.dtype)
+    overlap = overlaps.masked_fill(empty[..., 0], -math.inf).logsumexp(0)
+    return p.result(2 * ((filled * (filled - 1)).log() - overlap))

@@ -65,7 +65,7 @@ def checked_settings(
     tail = as_number("tail", tail)
     if not 0 <= tail <= 1:
         raise ValueError(f"tail must be between 0 and 1, got {tail}")
-    if output_dim is not None and not isinstance(output_dim, int):
+    if output_dim is not None and type(output_dim) is not int:
         raise TypeError(f"output_dim must be an int or None, got {type(output_dim).__name__}")
     return (
         None if sigma is None else checked_sigma("sigma", sigma),
@@ -101,7 +101,8 @@ class ErrorScale(NamedTuple):
         median = quartile(ordered, 2)
         gaps = min((2 * count + 2) // 3, count - 1)
         shortest = (ordered[:, gaps:] - ordered[:, : count - gaps]).amin(-1, keepdim=True)
-        fallback = (ordered - median).abs().mean(-1, keepdim=True)
+        deviations = (ordered - median).abs()
+        fallback = deviations.mean(-1, keepdim=True).minimum(median_of_positive(deviations))
         spread = torch.where(shortest > 0, shortest / mee.SHORTEST_TWO_THIRDS, fallback)
         return cls(median, spread.clamp(min=mee.least_spread(errors.dtype)))
 

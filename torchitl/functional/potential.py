@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from torchitl._inputs import check_tensor
 from torchitl.functional._parzen import normalised, parzen, parzen_at, parzens, per_sample
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import kernel_pull
@@ -113,6 +114,7 @@ def parzen_log_density(
         >>> parzen_log_density(torch.tensor([0.0, 0.5, 3.0]), 1.0, at=torch.tensor([1.0]))
         tensor([-1.5324])
     """
+    check_tensor("at", at)
     p, queries = parzen_at(x, sigma, weights, at)
     p = p._replace(sigma=p.sigma / math.sqrt(2))  # a pair kernel has twice its window's variance
     return p.result(p.log_field(queries) + per_sample(p.log_normaliser()))

@@ -4,14 +4,15 @@ import math
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from torchitl.kernels.devices import is_transformed, widest_float
 from torchitl.kernels.matmul import robust_centre
 from torchitl.kernels.pairs import Width
 
 # The matrix product is off by 1e-16 |z|², which is kept below the result's own rounding.
-_MAX_SQUARED_NORM = {torch.float32: 1e5, torch.float64: 1e3}
-_MAX_DIFFERENCES = 2**24
+_MAX_NORM_FOR_PRODUCT = {torch.float32: 1e5, torch.float64: 1e3}
+_MAX_DIFFERENCES = 2**22
 
 
 def gram_matrix(x: Tensor, sigma: Width, result: torch.dtype) -> Tensor:
@@ -20,18 +21,30 @@ def gram_matrix(x: Tensor, sigma: Width, result: torch.dtype) -> Tensor:
     scale = math.sqrt(math.log2(math.e) / 2) / (
         sigma.to(wide.dtype) if isinstance(sigma, Tensor) else sigma
     )
-    if wide.dtype == torch.float64 and not (is_transformed() or torch.compiler.is_compiling()):
-        centre = robust_centre(wide.detach())
-        z = (wide - centre) * scale
-        norms = (z * z).sum(-1, keepdim=True)
-        if norms.numel() == 0 or norms.max() <= _MAX_SQUARED_NORM[result]:
-            ones = torch.ones_like(norms)
-            exponents = torch.cat([2 * z, -norms, ones], -1) @ torch.cat([z, ones, -norms], -1).mT
-            return exponents.exp2_()
-        if x.numel() * x.shape[-2] > _MAX_DIFFERENCES and x.shape[-1] > 8:
-            distances = torch.cdist(z, z, compute_mode="donot_use_mm_for_euclid_dist")
-            return (-distances * distances).exp2()
-    t = (wide[..., :, None, :] - wide[..., None, :, :]) * (
-        scale[..., None, :] if isinstance(scale, Tensor) else scale
-    )
-    return (-(t * t).sum(-1)).exp2()
+    if wide.dtype != torch.float64 or is_transformed() or torch.compiler.is_compiling():
+        return _exponents(wide, wide, scale).exp2()
+    z = (wide - robust_centre(wide.detach())) * scale
+    norms = (z * z).sum(-1, keepdim=True)
+    ones = torch.ones_like(norms)
+    exponents = torch.cat([2 * z, -norms, ones], -1) @ torch.cat([z, ones, -norms], -1).mT
+    # Rows that are too far out for the product, in any set, are replaced by their differences.
+    far = ~(norms <= _MAX_NORM_FOR_PRODUCT[result]).reshape(-1, x.shape[-2]).all(0)
+    if far.any():
+        rows = far.nonzero()[:, 0]
+        # Recomputed in the backward pass, so that only one run's differences exist at a time.
+        runs = rows.split(max(1, _MAX_DIFFERENCES // x.numel()))
+        exact = torch.cat(
+            [
+                checkpoint(_exponents, wide[..., run, :], wide, scale, use_reentrant=False)
+                for run in runs
+            ],
+            -2,
+        )
+        exponents = exponents.index_copy(-2, rows, exact).index_copy(-1, rows, exact.mT)
+    return exponents.exp2_()
+
+
+def _exponents(rows: Tensor, columns: Tensor, scale: Width) -> Tensor:
+    scale = scale[..., None, :] if isinstance(scale, Tensor) else scale
+    t = (rows[..., :, None, :] - columns[..., None, :, :]) * scale
+    return -(t * t).sum(-1)

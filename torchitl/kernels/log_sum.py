@@ -22,9 +22,9 @@ class State(NamedTuple):
     zeroth: Values
     first: Values | None
     second: Values | None
-    total: Values  # the sum, divided by exp(shift)
     shift: Values | None
-    factors: Values | None  # that bring each row's moments to the total's shift
+    total: Values  # the sum; if over all rows, divided by the exponential of their largest shift
+    factors: Values | None  # that bring each row's moments to that shift
 
 
 class LogSum(NamedTuple):
@@ -49,7 +49,7 @@ class LogSum(NamedTuple):
             Pairs(x, y, sigma, weights, None, leave_one_out), need
         )
 
-        total, factors = zeroth, None
+        total, peak, factors = zeroth, shift, None
         count = (x if y is None else y).shape[-2] if weights is None else 1
         if not per_row:
             if shift is not None:
@@ -60,20 +60,19 @@ class LogSum(NamedTuple):
                 )
                 peak = library.amax(present, -1)
                 factors = _like(library.exp((shift - peak[..., None]).clip(max=MAX_EXPONENT)), x)
-                total, shift = total * factors, peak
+                total = total * factors
             total = (total if row_weights is None else total * row_weights).sum(-1)
             count *= x.shape[-2] if row_weights is None else 1
         value = library.log(total / count)
-        return value if shift is None else value + shift, State(
-            zeroth, first, second, total, shift, factors
-        )
+        state = State(zeroth, first, second, shift, total, factors)
+        return value if peak is None else value + peak, state
 
     def gradients(
         self, backend: Backend, state: State, grad: Values, wanted: Sequence[bool]
     ) -> list[Values | None]:
         """By x, y, sigma and the two weights."""
         x, y, sigma, row_weights, column_weights, per_row, _ = self
-        zeroth, first, second, total, shift, factors = state
+        zeroth, first, second, shift, total, factors = state
         wants_x, wants_y, wants_sigma, wants_rows, wants_columns = wanted
         by_x = by_y = by_sigma = by_rows = by_columns = None
         # In a symmetric sum a sample's part as a column equals its part as a row.
@@ -82,15 +81,15 @@ class LogSum(NamedTuple):
         # The gradient is that of Σ_i share_i exp(-shift_i) Σ_j b_j K_ij.
         share = (grad if shift is None else _like(grad, x)) / total
         share = share if per_row else share[..., None]
-        on_moments = share if factors is None else share * factors
+        share = share if factors is None else share * factors
         if wants_rows:
-            by_rows = on_moments * zeroth * roles
+            by_rows = share * zeroth * roles
         if row_weights is not None:
-            share, on_moments = share * row_weights, on_moments * row_weights
+            share = share * row_weights
         if wants_x:
-            by_x = first * (on_moments[..., None] * (-roles / sigma))
+            by_x = first * (share[..., None] * (-roles / sigma))
         if wants_sigma:
-            by_sigma = _sum_over_rows(second * on_moments[..., None])
+            by_sigma = _sum_over_rows(second * share[..., None])
             by_sigma = by_sigma if sigma.shape[-1] > 1 else by_sigma.sum(-1)[..., None]
             by_sigma = _like(by_sigma * (2 / sigma), x)
 
@@ -109,9 +108,7 @@ class LogSum(NamedTuple):
     def _transposed(self, share: Values, shift: Values | None) -> Pairs:
         x, y = self.x, self.y
         library: Any = np if type(x) is np.ndarray else torch
-        if not self.per_row:
-            share = library.broadcast_to(share, x.shape[:-1])
-            shift = None if shift is None else library.broadcast_to(shift[..., None], x.shape[:-1])
+        share = library.broadcast_to(share, x.shape[:-1])
         rows, columns = (x, None) if y is None else (y, x)
         return Pairs(
             rows, columns, self.sigma, share, None if shift is None else -shift, self.leave_one_out

@@ -57,7 +57,11 @@ def _run(
     backend: str, input: Tensor, target: Tensor, settings: Settings, gradient: bool
 ) -> tuple[Tensor, Tensor]:
     if torch.compiler.is_compiling():
-        return torch.ops.torchitl.mee(backend, input, target, *settings)
+        # As tensors, numbers that are annealed need no new graph for each value.
+        sigma, width, tail, output_dim = settings
+        one = torch.ones((), dtype=torch.float64, device="cpu")
+        numbers = torch.stack([one * (0.0 if sigma is None else sigma), one * width, one * tail])
+        return torch.ops.torchitl.mee(backend, input, target, numbers, output_dim)
     return _load(backend)(input, target, settings, gradient)
 
 
@@ -90,8 +94,11 @@ class _FusedLoss(torch.autograd.Function):
         return gradient, -gradient if ctx.needs_input_grad[1] else None, None, None, None
 
 
-def _operator(backend: str, input: Tensor, target: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
-    return _load(backend)(input, target, Settings(*settings), True)
+def _operator(
+    backend: str, input: Tensor, target: Tensor, numbers: Tensor, output_dim: int | None
+) -> tuple[Tensor, Tensor]:
+    sigma, width, tail = numbers.tolist()
+    return _load(backend)(input, target, Settings(sigma or None, width, tail, output_dim), True)
 
 
 def _operator_shapes(backend: str, input: Tensor, *_: object) -> tuple[Tensor, Tensor]:
@@ -100,8 +107,8 @@ def _operator_shapes(backend: str, input: Tensor, *_: object) -> tuple[Tensor, T
 
 torch.library.define(
     "torchitl::mee",
-    "(str backend, Tensor input, Tensor target, float? sigma, float width, float tail, "
-    "int? output_dim) -> (Tensor, Tensor)",
+    "(str backend, Tensor input, Tensor target, Tensor numbers, int? output_dim) "
+    "-> (Tensor, Tensor)",
 )
 torch.library.impl("torchitl::mee", "default", _operator)
 torch.library.register_fake("torchitl::mee", _operator_shapes)

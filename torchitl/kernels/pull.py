@@ -69,7 +69,9 @@ class _Pull(torch.autograd.Function):
                     pairs, tiled.differentiable_moments(pairs, _NEED, rows), arguments[-1]
                 )
 
-            parts = rebuilt_gradients(ctx, of_rows, arguments, grad[..., rows, :])
+            parts = rebuilt_gradients(
+                ctx, of_rows, arguments, grad.narrow(-2, rows.start, rows.stop - rows.start)
+            )
             totals = tuple(
                 part if total is None or part is None else total + part
                 for total, part in zip(totals or [None] * len(parts), parts, strict=True)

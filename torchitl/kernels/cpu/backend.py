@@ -10,7 +10,7 @@ from torch import Tensor
 from torchitl.kernels import tiled
 from torchitl.kernels.cpu.arrays import Array, Job, Sums
 from torchitl.kernels.cpu.fused import fused_sums
-from torchitl.kernels.cpu.series import series_pays, series_sums
+from torchitl.kernels.cpu.series import crowded_points, series_pays, series_sums
 from torchitl.kernels.pairs import Moments, Need, Pairs
 
 # A mean term below this is summed again in the log domain, by the size of its number. Above it,
@@ -76,20 +76,50 @@ def _sum_fast(job: Job, sums: Sums, need: Need) -> Array | float:
     if not series_pays(job, need):
         fused_sums(job, sums)
         return floor
+    if len(job.x) == 1:
+        return _sum_by_series(job, sums, need, floor)
     floors = np.empty(sums.zeroth.shape if need.logs else (len(job.x), 1))
     for index in range(len(job.x)):
-        one = (
-            (job, sums)
-            if len(job.x) == 1
-            else (job.sets(slice(index, index + 1)), sums.sets(slice(index, index + 1)))
-        )
-        own_floor = series_sums(*one, need)
-        if own_floor is None:
-            for moment in one[1]:
-                moment.fill(0)
-            fused_sums(*one)
-        floors[index] = floor if own_floor is None else own_floor
+        one = slice(index, index + 1)
+        floors[index] = _sum_by_series(job.sets(one), sums.sets(one), need, floor)
     return floors
+
+
+def _sum_by_series(job: Job, sums: Sums, need: Need, floor: float) -> Array | float:
+    """As `_sum_fast`, for one set. If it is too scattered, only its crowded part takes the grid."""
+    own_floor = series_sums(job, sums, need)
+    if own_floor is not None:
+        return own_floor
+    for moment in sums:
+        moment.fill(0)
+    crowded = crowded_points(job)
+    if crowded is None:
+        fused_sums(job, sums)
+        return floor
+    rows, columns = crowded
+    floors = np.full(len(rows), floor)
+    everything = np.ones_like(columns)
+    for part_rows, part_columns in [(rows, columns), (rows, ~columns), (~rows, everything)]:
+        if not (part_rows.any() and part_columns.any()):
+            continue
+        part = job._replace(
+            x=job.x.compress(part_rows, 1),
+            y=None
+            if job.y is None and part_columns is columns
+            else job.columns.compress(part_columns, 1),
+            weights=None if job.weights is None else job.weights.compress(part_columns, 1),
+            skip=np.flatnonzero(part_rows)[None]
+            if job.leave_one_out and part_columns is everything
+            else None,
+        )
+        found = Sums.zeros(part, need.order)
+        if part_columns is columns:
+            floors[rows] += _sum_by_series(part, found, need, floor)
+        else:
+            fused_sums(part, found)
+        for whole, share in zip(sums, found, strict=True):
+            whole[0, part_rows] += share[0]
+    return floors if need.logs else floor
 
 
 def _marked(marks: Array) -> tuple[Array, Array]:

@@ -29,7 +29,7 @@ def fused_sums(job: Job, sums: Sums, shift: Array | None = None) -> None:
         for index in range(sets):
             one = slice(index, index + 1)
             own = job.sets(one), sums.sets(one), None if shift is None else shift[one]
-            if large and tiles.mostly_out_of_reach(own[0]):
+            if large and tiles.mostly_out_of_reach(own[0], shift is not None):
                 _sum_in_spatial_order(*own, threads)
             else:
                 _sum_large_set(*own, threads, ordered=False)
@@ -63,8 +63,9 @@ def _tile_size(dimensions: int) -> int:
 
 def _add_moments(job: Job, shift: Array | None, listed: Array, sums: Sums) -> None:
     x, y, sigma, weights, _, offsets, skip = job
-    # A float32 exponent of 100 is uncertain by 1e-5, so the log domain needs float64.
-    like = _LIKE[x.itemsize if shift is None and offsets is None else 8]
+    # A float32 exponent of 100 is uncertain by 1e-5, so the log domain needs float64. So do
+    # the indices to skip, which are packed like coordinates.
+    like = _LIKE[x.itemsize if shift is None and offsets is None and skip is None else 8]
     # The compiler knows an argument that is None, but not one that is False.
     symmetric, stretched = y is None or None, sigma.shape[1] > 1 or None
     radial, squared = sums.second.shape[2] == 1 or None, sums.second.shape[2] > 1 or None

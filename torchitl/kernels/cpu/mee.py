@@ -75,7 +75,7 @@ def _spread(errors: Array, median: float) -> float:
     total = 0.0
     for i in range(len(errors)):
         total += abs(errors[i] - median)
-    return total / len(errors)
+    return min(total / len(errors), _median_nonzero_deviation(errors))
 
 
 @jit_helper

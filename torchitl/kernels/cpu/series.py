@@ -20,10 +20,13 @@ from torchitl.kernels.quadrature import (
 )
 
 _TOLERANCE = {4: 2e-6, 8: 1e-11}  # of a sum whose logarithm is taken, by the size of its number
+_MAX_COARSE_WEIGHT = 4  # times the mean
 
 
 def _starts_coarse(job: Job, need: Need) -> bool:
-    return not need.rows and job.x.itemsize == 4
+    """One heavy row's own error could swamp the pull of all light ones."""
+    even = job.weights is None or job.weights.max() * job.weights.shape[1] <= _MAX_COARSE_WEIGHT
+    return not need.rows and job.x.itemsize == 4 and bool(even)
 
 
 def _cost(quadrature: Quadrature, dimensions: int) -> int:
@@ -55,6 +58,33 @@ def series_sums(job: Job, sums: Sums, need: Need) -> Array | float | None:
     return None if result is None else result.floor
 
 
+def crowded_points(job: Job) -> tuple[Array, Array] | None:
+    """Which rows and columns of a single set share their cell with many, unless few or all do."""
+    points = job.x[0] if job.y is None else np.concatenate([job.x[0], job.y[0]])
+    count, dimensions = points.shape
+    widths = job.sigma[0] * (2 * FINE.window * FINE.spacing)
+    cells, table, keys = np.empty(count, np.uint32), *_empty_table(count + 1)
+    if (
+        grid.locate(
+            points, widths, dimensions == 2 or None, table, keys, 0, cells, np.empty(points.shape)
+        )
+        < 0
+    ):
+        return None
+    crowded = np.bincount(cells)[cells] >= 3 * _points_per_cell(FINE, dimensions)
+    rows, columns = crowded[: job.x.shape[1]], crowded[-job.columns.shape[1] :]
+    worth_it = 0.01 < rows.mean() * columns.mean() < 1
+    return (rows, columns) if worth_it else None
+
+
+def _points_per_cell(quadrature: Quadrature, dimensions: int) -> float:
+    return thresholds.SERIES_MIN_POINTS_PER_CELL[dimensions] * _cost(quadrature, dimensions)
+
+
+def _empty_table(capacity: int) -> tuple[Array, Array]:
+    return np.zeros(2 << capacity.bit_length(), np.uint32), np.empty((capacity, 2), np.int64)
+
+
 class _Result(NamedTuple):
     floor: Array | float
     resolved: bool  # every moment stands clear of the coarse rule's error
@@ -78,9 +108,8 @@ def _transform(job: Job, sums: Sums, quadrature: Quadrature, logs: bool) -> _Res
     widths, planar = job.sigma[0] * (2 * size * spacing), dimensions == 2 or None
     cost = _cost(quadrature, dimensions)
     points = count if y is None else count + len(y)
-    capacity = 16 + int(points / (thresholds.SERIES_MIN_POINTS_PER_CELL[dimensions] * cost))
 
-    table, keys = np.zeros(2 << capacity.bit_length(), np.uint32), np.empty((capacity, 2), np.int64)
+    table, keys = _empty_table(16 + int(points / _points_per_cell(quadrature, dimensions)))
     rows = columns = np.empty(count, np.uint32), np.empty(x.shape)
     used = grid.locate(x, widths, planar, table, keys, 0, *rows)
     if y is not None and used > 0:

@@ -80,7 +80,9 @@ def row_runs(rows: int, columns: int) -> list[tuple[int, int]]:
 
 def tiles_in_reach(job: Job, size: int, shift: Array | None, upper: bool) -> Iterator[Array]:
     """The tiles that hold a pair whose exponent, with shift and offset, is above the cutoff."""
-    lift = 0 if job.offsets is None else per_tile(np.maximum, job.offsets[0], size)
+    lift: Array | int = 0 if job.offsets is None else per_tile(np.maximum, job.offsets[0], size)
+    if not upper:
+        lift = np.where(per_tile(np.maximum, job.present[0], size), lift, -np.inf)
     drop = np.zeros(job.x.shape[1]) if shift is None else shift[0]
     reach = CUTOFF[job.x.itemsize] - per_tile(np.minimum, drop, size)[:, None]
     for start, least, _ in box_distances(job, size):
@@ -90,19 +92,21 @@ def tiles_in_reach(job: Job, size: int, shift: Array | None, upper: bool) -> Ite
 def tiles_with_nearest(job: Job, size: int) -> Iterator[Array]:
     """The tiles that can hold a row's nearest column, padding aside."""
     # Of two present columns, at least one is not left out.
-    reliable = per_tile(np.add, job.present[0].astype(np.int64), size) >= 2
+    present = per_tile(np.add, job.present[0].astype(np.int64), size)
     for start, least, greatest in box_distances(job, size):
-        bound = np.where(reliable, greatest, np.inf).min(axis=1, keepdims=True)
-        yield _listed(least <= bound, start, upper=False)
+        bound = np.where(present >= 2, greatest, np.inf).min(axis=1, keepdims=True)
+        yield _listed((least <= bound) & (present > 0), start, upper=False)
 
 
-def mostly_out_of_reach(job: Job) -> bool:
+def mostly_out_of_reach(job: Job, shifted: bool) -> bool:
     """Whether most of a fixed sample of the pairs of a single finite set could be skipped."""
     x, y = job.x[0], job.columns[0]
     rows, columns = np.random.default_rng(0).integers([len(x), len(y)], size=(_TRIAL_PAIRS, 2)).T
     t = (x[rows].astype(np.float64) - y[columns]) / (2 * job.sigma[0])
     # Boxes in many dimensions overlap in most of them, so only the widest few can part two tiles.
     parted = np.sort(t * t, axis=1)[:, -3:].sum(axis=1) > CUTOFF[x.itemsize]
+    parted |= job.y is not None and ~job.present[0, columns]
+    parted |= x.shape[1] <= 2 and (shifted or job.offsets is not None)  # few tiles are nearest
     return bool(
         parted.mean() > _MIN_SHARE_OUT_OF_REACH
         and all(np.isfinite(a).all() for a in (x, y, job.sigma))

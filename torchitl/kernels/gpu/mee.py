@@ -29,8 +29,8 @@ _BIWEIGHT_STEPS = tl.constexpr(mee.BIWEIGHT_STEPS)
 _HUBER_MIN_DELTA = tl.constexpr(mee.HUBER_MIN_DELTA)
 
 # The table's rows. Each step of the biweight takes two more, from `_BIWEIGHT` on.
-_SHORTEST, _DEVIATION, _TIES, _LOWER, _UPPER = (tl.constexpr(row) for row in range(5))
-_POTENTIAL, _HUBER, _CLIPPED, _BIWEIGHT = (tl.constexpr(row) for row in range(5, 9))
+_SHORTEST, _DEVIATION, _TIES, _ERROR_TIES, _LOWER, _UPPER = (tl.constexpr(row) for row in range(6))
+_POTENTIAL, _HUBER, _CLIPPED, _BIWEIGHT = (tl.constexpr(row) for row in range(6, 10))
 _TABLE_ROWS = tl.constexpr(_BIWEIGHT.value + 2 * mee.BIWEIGHT_STEPS)
 
 
@@ -105,6 +105,19 @@ def _radius(
     return tl.maximum(below, _read(ordered, at + rank, count, math.inf) - centre)
 
 
+@triton.jit
+def _deviation_of_rank(
+    ordered: tl.tensor, rank: tl.tensor, count: tl.tensor, centre: tl.tensor
+) -> tl.tensor:
+    """The least `_radius`, by bisection, where no stage is left to search all runs at once."""
+    low, high = rank * 0, count - rank - 1
+    while low < high:
+        middle = (low + high) // 2
+        later = centre - tl.load(ordered + middle) > tl.load(ordered + middle + rank + 1) - centre
+        low, high = tl.where(later, middle + 1, low), tl.where(later, high, middle)
+    return _radius(ordered, low, rank, count, centre)
+
+
 @triton.jit(do_not_specialize=["count", "first_stage", "last_stage"])
 def _statistics(
     table: tl.tensor,
@@ -130,13 +143,15 @@ def _statistics(
 
     if first_stage == 0:
         gaps = tl.minimum(count - count // 3, count - 1)
-        shortest, deviation, tied = zeros + math.inf, zeros, zeros
+        shortest, deviation, tied, tied_errors = zeros + math.inf, zeros, zeros, zeros
         for start in range(begin, count, PARTS * BLOCK):
             at = start + steps
             values = _read(errors, at, count, median)
             shortest = tl.minimum(shortest, _read(errors, at + gaps, count, math.inf) - values)
             deviation += tl.abs(values - median)
             tied += (_read(targets, at, count, math.inf) == centre).to(tl.float64)
+            tied_errors += ((values == median) & (at < count)).to(tl.float64)
+        _publish(table, _ERROR_TIES, tl.sum(tied_errors), PARTS)
         _publish(table, _SHORTEST, tl.min(shortest), PARTS)
         _publish(table, _DEVIATION, tl.sum(deviation), PARTS)
         _publish(table, _TIES, tl.sum(tied), PARTS)
@@ -145,6 +160,11 @@ def _statistics(
 
     length = tl.min(_entries(table, _SHORTEST, PARTS))
     fallback = tl.sum(_entries(table, _DEVIATION, PARTS)) / count
+    if (length == 0) & (fallback > 0):
+        equal = tl.sum(_entries(table, _ERROR_TIES, PARTS)).to(tl.int32)
+        low = _deviation_of_rank(errors, (equal + count - 1) // 2, count, median)
+        high = _deviation_of_rank(errors, (equal + count) // 2, count, median)
+        fallback = tl.minimum(fallback, (low + high) / 2)
     spread = tl.maximum(tl.where(length > 0, length / _SHORTEST_TWO_THIRDS, fallback), least_spread)
     ties = tl.sum(_entries(table, _TIES, PARTS)).to(tl.int32)
     if first_stage <= 1:
