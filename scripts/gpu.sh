@@ -13,6 +13,9 @@ for candidate in ${PYTHON:-.venv/bin/python python}; do
     if holds "$candidate" "torch, triton, pytest" "torch.cuda.is_available()"; then
         python="$candidate" card=true
         break
+    elif holds "$candidate" torch "torch.cuda.is_available()"; then
+        echo "$candidate sees a card, but lacks triton or pytest." >&2
+        exit 1
     elif [[ -z "$python" ]] && holds "$candidate" "torch, triton, pytest" True; then
         python="$candidate"
     fi
@@ -23,7 +26,7 @@ if [[ -z "$python" ]]; then
 fi
 
 # On a card nearly all the time goes into compiling the kernels' variants, which cores can share.
-cores="$(nproc)" options=()
+cores="$(env -u OMP_NUM_THREADS nproc)" options=()
 if ((cores > 1)) && holds "$python" xdist True; then
     options=(--numprocesses "$((cores < 16 ? cores : 16))" --dist worksteal)
 fi

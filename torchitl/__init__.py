@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from torchitl import bandwidth, functional
+from torchitl import _threads, bandwidth, functional  # noqa: F401  # it notes the process
 from torchitl.kernels import use_backend
 from torchitl.nn import (
     CorrentropyLoss,

@@ -3,7 +3,9 @@
 numba's own `parallel=True` changes torch's thread count and kills forked DataLoader workers.
 """
 
+import ctypes
 import functools
+import multiprocessing
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,9 +15,13 @@ import torch
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+Team = Callable[[Callable[[], None], int], None]  # runs a function on so many threads
 
 # Waking a thread takes tens of microseconds, so it must be given several times that.
 MIN_NANOSECONDS_PER_THREAD = 150_000
+
+_IMPORTED_IN = os.getpid()
+_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 def thread_count(nanoseconds: float) -> int:
@@ -30,16 +36,41 @@ def split(count: int, parts: int) -> list[slice]:
 
 
 def thread_map(function: Callable[[Job], Result], jobs: Iterable[Job]) -> list[Result]:
-    """Run each job on its own thread, the first on the caller's. Calls must not be nested."""
-    first, *others = jobs
-    pending = [_pool().submit(function, job) for job in others]
-    return [function(first), *(future.result() for future in pending)]
+    """Run the jobs on as many threads, one of them the caller's. Calls must not be nested."""
+    pending = list(enumerate(jobs))
+    if len(pending) == 1:
+        return [function(pending[0][1])]
+    results: dict[int, Result] = {}
+    failures: list[BaseException] = []
+    queue = iter(pending)
+
+    def work() -> None:
+        try:
+            for index, job in queue:
+                results[index] = function(job)
+        except BaseException as failure:  # Ctrl-C too, which a C caller would swallow
+            failures.append(failure)
+
+    _team(os.getpid())(work, len(pending))
+    if failures:
+        raise failures[0]
+    return [results[index] for index, _ in pending]
 
 
 @functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="torchitl")
+def _team(process: int) -> Team:
+    """Torch's OpenMP threads spin for milliseconds after each operation, and would take a third of
+    the cores from threads of our own. So they do our work, where they can be reached: a forked
+    child has lost them."""
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if parallel and process == _IMPORTED_IN and not multiprocessing.parent_process():
+        return lambda work, threads: parallel(_CALLBACK(lambda _: work()), None, threads, 0)
+    pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="torchitl")
 
+    def on_own_threads(work: Callable[[], None], threads: int) -> None:
+        others = [pool.submit(work) for _ in range(threads - 1)]
+        work()
+        for other in others:
+            other.result()
 
-if hasattr(os, "register_at_fork"):  # a child inherits the pool, but not its threads
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+    return on_own_threads

@@ -43,6 +43,7 @@ DRAWS: dict[str, Callable[[tuple[int, ...]], Tensor]] = {
     "heavy-tailed": lambda shape: torch.distributions.StudentT(2.0).sample(shape),
 }
 MAX_DENSE_ELEMENTS = 2**27
+MAX_KEOPS_ELEMENTS = 2**31
 
 
 @dataclass
@@ -109,7 +110,10 @@ class Cell:
                     found[f"compiled ({form})"] = _compiled(dense)
         plain = not self.sets and not self.option and self.dtype != torch.bfloat16
         if libraries and plain and importlib.util.find_spec("pykeops"):
-            if self.measure == "quadratic_entropy" and elements * self.dimensions <= 2**31:
+            if (
+                self.measure == "quadratic_entropy"
+                and elements * self.dimensions <= MAX_KEOPS_ELEMENTS
+            ):
                 found["KeOps"] = lambda x, y, s: peers.keops_entropy(x, s)
             if self.measure == "euclidean_divergence":
                 backend = "tensorized" if elements <= MAX_DENSE_ELEMENTS else "online"

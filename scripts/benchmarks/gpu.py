@@ -7,6 +7,7 @@ no figure.
 """
 
 import argparse
+import importlib.util
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -65,7 +66,7 @@ class Benchmark:
                 [time for name, time in seconds.items() if name.startswith(kind)]
                 for kind in (*BACKENDS, *peers)
             )
-            best = min(seconds[name] for name in others)
+            best = min((seconds[name] for name in others), default=float("nan"))
             self._print(
                 [sets or 1, count, dimensions],
                 [milliseconds(min(kind)) if kind else "" for kind in kinds]
@@ -149,6 +150,9 @@ def main() -> None:
         print(f"{torch.cuda.get_device_name()}, Triton {triton.__version__}; {machine()}")
         # A dense peer holds several temporaries of four bytes an element.
         cells.MAX_DENSE_ELEMENTS = torch.cuda.mem_get_info()[0] // 64
+        cells.MAX_KEOPS_ELEMENTS = 2**40
+        if not importlib.util.find_spec("pykeops"):
+            print("KeOps is not installed, so the speed-ups leave it out.")
     torch.manual_seed(0)
     benchmark = Benchmark(arguments.rehearse)
     for name in arguments.tables:

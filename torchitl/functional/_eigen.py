@@ -9,6 +9,9 @@ _MIN_SIZE_FOR_LOW_RANK = 256
 
 def eigen(matrix: Tensor, vectors: bool) -> tuple[Tensor, Tensor]:
     """The ascending eigenvalues and, if wanted, the eigenvectors."""
+    if matrix.is_mps:  # it has no symmetric eigensolver
+        values, basis = eigen(matrix.cpu(), vectors)
+        return values.to(matrix.device), basis.to(matrix.device)
     if vectors:
         return tuple(torch.linalg.eigh(matrix))
     return torch.linalg.eigvalsh(matrix), matrix[..., :0]

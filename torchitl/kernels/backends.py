@@ -31,6 +31,8 @@ _choice = _Choice()
 def use_backend(name: str) -> Iterator[None]:
     """Compute kernel sums with one back end in this thread, and in their backward passes.
 
+    A checkpointed function runs again later, perhaps on another thread, so enter it inside one.
+
     Args:
         name: ``"auto"`` (numba for CPU tensors, torch for others), ``"torch"``, ``"numba"``
             or ``"triton"``. A back end that cannot serve a tensor raises a `RuntimeError`.

@@ -23,6 +23,7 @@ BIWEIGHT_STEPS = 3
 HUBER_MIN_DELTA = 3.0  # in spreads
 
 _MODULES = {"numba": "torchitl.kernels.cpu.mee", "triton": "torchitl.kernels.gpu.mee"}
+_MAX_FUSED_ERRORS = 2**29  # sums of two indices must fit in 32 bits
 
 
 class Settings(NamedTuple):
@@ -46,7 +47,7 @@ def least_spread(dtype: torch.dtype) -> float:
 def fused_or(statement: Statement, input: Tensor, target: Tensor, settings: Settings) -> Tensor:
     """The loss from the back end's fused form if it has one, or else from `statement`."""
     backend = backend_for(input)
-    if backend not in _MODULES or is_transformed():
+    if backend not in _MODULES or is_transformed() or input.numel() > _MAX_FUSED_ERRORS:
         return statement(input, target, settings)
     if needs_gradient((input, target)):
         return _FusedLoss.apply(input, target, settings, statement, backend)
