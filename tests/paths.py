@@ -45,8 +45,12 @@ def _on_all_devices(value):
 
 
 _CPU = "torchitl.kernels.cpu"
-_NO_SERIES = {"SERIES_MIN_PARTNERS": {}}
-_SERIES = {"SERIES_MIN_PARTNERS": {1: 0, 2: 0}, "SERIES_MIN_POINTS_PER_CELL": {1: 0.2, 2: 0.2}}
+_NO_SERIES = {"PULL_MIN_PAIRS": 0, "SERIES_MIN_PARTNERS": {}}
+_SERIES = {
+    "PULL_MIN_PAIRS": 0,
+    "SERIES_MIN_PARTNERS": {1: 0, 2: 0},
+    "SERIES_MIN_POINTS_PER_CELL": {1: 0.2, 2: 0.2},
+}
 _IN_TORCH = {"NUMPY_MAX_ELEMENTS": 0}
 _SMALL_TILES = {f"{_CPU}.fused._tile_size": lambda dimensions: 32}
 
@@ -88,7 +92,7 @@ PATHS = [
         "numba",
         (1, 3),
         f"{_CPU}.tiles.tiles_in_reach",
-        _NO_SERIES | {"SKIP_TILES_MIN_PAIRS": 0},
+        _NO_SERIES | {"SKIP_TILES_MIN_PAIRS": 0, "PULL_MIN_PAIRS": 0},
         _SMALL_TILES | {f"{_CPU}.tiles._MIN_SHARE_OUT_OF_REACH": -1},
     ),
     Path("series", "numba", (1, 2), f"{_CPU}.grid.gather", _SERIES),

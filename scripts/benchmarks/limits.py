@@ -20,13 +20,15 @@ from torchitl._jit import jit
 from torchitl.kernels.cpu import lane_math, lane_memory, lanes
 
 MEMORY = """
-import peers, resource, torch, torchitl
+import peers, re, torch, torchitl
+def peak():
+    return int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
 for count in (300, 20_000):
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak()
     x = torch.randn(count, 3, requires_grad=True)
     with torchitl.use_backend({backend!r}):
         {entropy}.backward()
-print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024)
+print((peak() - before) / 1024)
 """
 FIRST_RESULT = """
 import time, torch

@@ -9,18 +9,12 @@ import torch
 from torch import Tensor
 
 from torchitl._inputs import batch_shape, check_device, check_tensor, result_dtype, with_batch
-from torchitl.functional._parzen import Parzen, expanded, parzens
+from torchitl.functional._parzen import Parzen, expanded, parzen
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels.devices import widest_float
 
 # Classes are laid this many σ apart on an extra axis, where the kernel between them is e^-256.
 _CLASS_DISTANCE = 32
-
-
-def variable(
-    name: str, samples: Tensor, sigma: Sigma, sigma_name: str, weights: Tensor | None = None
-) -> Parzen:
-    return parzens({name: samples}, sigma, [("weights", weights)], sigma_name=sigma_name)[0]
 
 
 def second_sigma(sigma: Sigma, sigma_y: Sigma | None) -> tuple[Sigma, str]:
@@ -31,12 +25,15 @@ def second_sigma(sigma: Sigma, sigma_y: Sigma | None) -> tuple[Sigma, str]:
 def two_variables(
     x: Tensor, y: Tensor, sigma: Sigma, sigma_y: Sigma | None, weights: Tensor | None = None
 ) -> list[Parzen]:
-    return aligned(
-        {
-            "x": variable("x", x, sigma, "sigma", weights),
-            "y": variable("y", y, *second_sigma(sigma, sigma_y), weights),
-        }
+    sigma_y, name = second_sigma(sigma, sigma_y)
+    p, q = parzen(x, sigma, weights), parzen(y, sigma_y, weights, "y", name)
+    alike = (p.points.shape[:-1], p.points.dtype, p.dtype, x.device) == (
+        q.points.shape[:-1],
+        q.points.dtype,
+        q.dtype,
+        y.device,
     )
+    return [p, q] if alike else aligned({"x": p, "y": q})
 
 
 def check_same_count(estimates: dict[str, Parzen]) -> None:

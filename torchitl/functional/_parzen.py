@@ -86,18 +86,19 @@ class Parzen(NamedTuple):
         return (count - 1) / count
 
 
-def parzen(x: Tensor, sigma: Sigma, weights: Tensor | None = None) -> Parzen:
+def parzen(
+    x: Tensor,
+    sigma: Sigma,
+    weights: Tensor | None = None,
+    name: str = "x",
+    sigma_name: str = "sigma",
+) -> Parzen:
     """The estimate from one set."""
-    points = as_points("x", x)
-    if (
-        weights is None
-        and type(sigma) is float
-        and 0 < sigma < math.inf
-        and x.dtype == torch.float32
-        and not torch.compiler.is_compiling()
-    ):
-        return Parzen(points, None, sigma, x.dtype)  # nothing to convert, and microseconds count
-    return parzens({"x": points}, sigma, [("weights", weights)])[0]
+    if weights is None and type(sigma) is float and 0 < sigma < math.inf:
+        points = as_points(name, x)
+        if x.dtype in (torch.float32, torch.float64) and not torch.compiler.is_compiling():
+            return Parzen(points, None, sigma, x.dtype)  # nothing to convert; microseconds count
+    return parzens({name: x}, sigma, [("weights", weights)], sigma_name=sigma_name)[0]
 
 
 def parzen_at(

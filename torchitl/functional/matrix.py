@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from torchitl._inputs import check_list
-from torchitl.functional._joint import aligned, joint, two_variables, variable
+from torchitl.functional._joint import aligned, joint, two_variables
 from torchitl.functional._means import as_alpha
 from torchitl.functional._parzen import Parzen, parzen
 from torchitl.functional._sigma import Sigma
@@ -125,7 +125,7 @@ def matrix_total_correlation(
     if len(sigmas) != len(variables):
         raise ValueError(f"sigma has {len(sigmas)} entries for {len(variables)} variables")
     estimates = {
-        f"variables[{index}]": variable(f"variables[{index}]", samples, own, "sigma")  # type: ignore[arg-type]
+        f"variables[{index}]": parzen(samples, own, name=f"variables[{index}]")  # type: ignore[arg-type]
         for index, (samples, own) in enumerate(zip(variables, sigmas, strict=True))
     }
     return _total_correlation(aligned(estimates), as_alpha(alpha))

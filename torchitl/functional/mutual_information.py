@@ -46,7 +46,7 @@ def cs_mutual_information(
     """
     pair = _Pair.of(x, y, sigma, sigma_y, discrete_y, weights)
     log_together, apart, cross = pair.potentials()
-    return pair.x.result(log_together + (apart / (cross * cross)).log())
+    return pair.x.result(log_together + (apart / cross**2).log())
 
 
 def euclidean_mutual_information(

@@ -1,16 +1,19 @@
 """The first moment as a differentiable quantity of its own: the gradient of the field."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchitl.kernels import backends, tiled
-from torchitl.kernels.autograd import needs_gradient, rebuilt_gradients, save, saved
-from torchitl.kernels.devices import is_transformed, widest_float
+from torchitl.kernels import backends, thresholds, tiled
+from torchitl.kernels.autograd import must_rebuild, needs_gradient, rebuilt_gradients, save, saved
+from torchitl.kernels.devices import can_read, is_transformed, widest_float
 from torchitl.kernels.pairs import Moments, Need, Pairs, Width
+from torchitl.kernels.sums import log_kernel_field
 
 _NEED = Need(order=1, rows=True, logs=True)
+_MAX_EXTENT = 1e5  # in σ: float64 then has digits to spare for a float32 gradient
 
 
 def kernel_pull(
@@ -52,16 +55,23 @@ class _Pull(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         *sums, log_scale, backend = arguments
         save(ctx, *sums, log_scale)
+        ctx.backend = backend
         pairs = _pairs(*sums)
         return _scaled(pairs, backends.moments(backend, pairs, _NEED), log_scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        # This needs mixed second moments, which no back end has. Tiles keep the memory linear.
+        # This needs mixed second moments, which no back end has.
         arguments = saved(ctx)
-        x, y = arguments[:2]
+        x, y, sigma = arguments[:3]
+        if not must_rebuild(grad) and _fields_are_exact_and_pay(x, y, sigma):
+            with torch.enable_grad(), backends.use_backend(ctx.backend):
+                found = _gradients_through_fields(arguments, ctx.needs_input_grad, grad)
+            # A sample with no other beside it has a field of 0, and that has no logarithm.
+            if all(each is None or each.isfinite().all() for each in found):
+                return found
         totals: tuple[Tensor | None, ...] = ()
-        for rows in tiled.row_tiles(x, (x if y is None else y).numel()):
+        for rows in tiled.row_tiles(x, (x if y is None else y).numel()):  # for linear memory
 
             def of_rows(*arguments: Any, rows: slice = rows) -> Tensor:
                 pairs = _pairs(*arguments[:-1])
@@ -77,3 +87,48 @@ class _Pull(torch.autograd.Function):
                 for total, part in zip(totals or [None] * len(parts), parts, strict=True)
             )
         return totals
+
+
+def _fields_are_exact_and_pay(x: Tensor, y: Tensor | None, sigma: Width) -> bool:
+    columns = x if y is None else y
+    if not (can_read(x) and x.dtype == torch.float32 and x.numel()):
+        return False
+    if (
+        x.shape[-1] > thresholds.PULL_MAX_DIMENSIONS
+        or x.shape[-2] * columns.shape[-2] < thresholds.PULL_MIN_PAIRS
+    ):
+        return False
+    extent = columns.amax(-2, keepdim=True) - columns.amin(-2, keepdim=True)
+    return bool((extent / sigma).max() < _MAX_EXTENT)
+
+
+def _gradients_through_fields(
+    arguments: list[Any], wanted: Sequence[bool], grad: Tensor
+) -> tuple[Tensor | None, ...]:
+    """`Σ_j b_j K_ij (y_j - x_i)` is d + 1 fields, with the coordinates among the weights."""
+    leaves = [
+        each.detach().double().requires_grad_(needed) if isinstance(each, Tensor) else each
+        for each, needed in zip(arguments, wanted, strict=False)
+    ]
+    x, y, sigma, weights, log_scale = leaves
+    columns = x if y is None else y
+    origin = (columns.amin(-2, keepdim=True) - sigma).detach()
+    masses = torch.cat([torch.ones_like(columns[..., :1]), columns - origin], -1).movedim(-1, 0)
+    masses = masses * (1 / columns.shape[-2] if weights is None else weights)
+    totals = masses.sum(-1, keepdim=True)
+    stacked = [
+        each.expand(len(masses), *each.shape) if isinstance(each, Tensor) else each
+        for each in (x, y, sigma)
+    ]
+    logs = log_kernel_field(stacked[0], stacked[1], stacked[2], masses / totals, y is None)
+    logs = logs + (log_scale[..., None] if isinstance(log_scale, Tensor) else log_scale)
+    fields = (logs.exp() * totals).movedim(0, -1)
+    pull = (fields[..., 1:] - fields[..., :1] * (x - origin)) / (2 * sigma**2)
+    found = iter(
+        torch.autograd.grad(
+            pull,
+            [each for each, needed in zip(leaves, wanted, strict=False) if needed],
+            grad.double(),
+        )
+    )
+    return tuple(next(found) if needed else None for needed in wanted)

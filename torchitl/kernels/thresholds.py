@@ -33,3 +33,7 @@ TRITON_PRODUCTS_MIN_ELEMENTS = 2**23
 
 # Up to this many coordinates, the arithmetic around a sum on the CPU is quicker in NumPy.
 NUMPY_MAX_ELEMENTS = 2**15
+
+# The gradient of the forces takes d + 1 fields up to this dimension, and from this many pairs.
+PULL_MAX_DIMENSIONS = 8
+PULL_MIN_PAIRS = 2**15
