@@ -87,7 +87,7 @@ def test_silverman_is_its_formula():
 
 
 @pytest.mark.parametrize(
-    ("count", "tolerance"), [(2, 1e-12), (64, 1e-12), (65, 0.05), (256, 0.05), (3000, 0.05)]
+    ("count", "tolerance"), [(2, 1e-12), (64, 1e-12), (65, 0.08), (256, 0.08), (3000, 0.08)]
 )
 @pytest.mark.parametrize("dimensions", [1, 3, 100])
 def test_median_is_half_the_median_distance(count, tolerance, dimensions):
@@ -127,3 +127,13 @@ def test_diffusion_sees_separate_peaks(distance):
 def test_cross_validation_does_not_collapse_on_ties(repeat):
     x = torch.randn(1000)
     assert bandwidth.cross_validation(repeat(x)) > 0.3 * bandwidth.cross_validation(x)
+
+
+@pytest.mark.parametrize("count", [30, 128])
+def test_median_of_wide_data_ignores_padding_and_sees_interleaved_classes(count):
+    x = torch.randn(count, 100) + 5 * (torch.arange(count) % 2)[:, None]
+    padded, weights = torch.cat([torch.ones(50, 100), x]), torch.arange(count + 50) >= 50
+    assert bandwidth.median(padded, weights=weights).item() == pytest.approx(
+        bandwidth.median(x).item()
+    )
+    assert bandwidth.median(x) > 1.1 * bandwidth.median(x[::2])

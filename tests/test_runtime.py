@@ -232,6 +232,34 @@ def test_memory_is_linear(name, count):
 
 
 @linux_only
+@pytest.mark.parametrize(
+    "call",
+    [
+        "F.quadratic_entropy(wide, 'median').sum()",
+        "F.mee_loss(long, torch.empty_like(long).cauchy_())",
+        "F.cs_mutual_information(long, torch.arange(len(long)) % 50, 0.3, discrete_y=True)",
+    ],
+    ids=["a rule on a wide batch", "ten million errors", "labels"],
+)
+def test_ten_times_the_usual_size_under_a_memory_cap(call):
+    code = f"""
+        import resource
+        torch.set_num_threads(1)
+        F = torchitl.functional
+        for scale in (1000, 1):  # the first round compiles
+            wide = torch.randn(200 // scale + 1, 70, 1000, requires_grad=True)
+            long = torch.randn({10**7 if "mee" in call else 10**6} // scale, requires_grad=True)
+            if scale == 1:
+                cap = int(megabytes("VmData") + 1000) * 2**20
+                resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+            value = {call}
+            value.backward()
+        print(bool(value.isfinite()))
+    """
+    assert output_of(start(_MEGABYTES + code)) == "True"
+
+
+@linux_only
 def test_memory_stays_flat_over_50_000_steps():
     code = """
         torch.set_num_threads(1)
