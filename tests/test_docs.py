@@ -29,7 +29,7 @@ def _elsewhere(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("_elsewhere")
-@pytest.mark.parametrize("page", filter(_blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(_blocks, PAGES)), ids=lambda page: page.name)
 def test_code_blocks_run(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(_blocks(page)), "utf-8")

@@ -58,8 +58,8 @@ def test_a_back_end_that_cannot_serve_raises():
 
 
 def test_a_model_and_loss_compile_with_inductor_at_any_batch_size():
-    if not shutil.which("g++"):
-        pytest.skip("inductor needs a C++ compiler")
+    if not shutil.which("g++") or " " in torch.__file__:
+        pytest.skip("inductor needs a C++ compiler, and a path to torch without spaces")
     torch.compiler.reset()
     model, loss = torch.nn.Linear(3, 2), torchitl.MEELoss()
 
