@@ -31,7 +31,7 @@ __all__ = [
 ]
 
 # These import Lightning, SciPy or matplotlib, so they are loaded on first use.
-_LAZY = ("distributed", "estimators", "lightning", "metrics", "plot")
+_LAZY = ("estimators", "lightning", "metrics", "plot")
 
 
 def __getattr__(name: str) -> ModuleType:

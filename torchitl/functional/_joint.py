@@ -87,7 +87,6 @@ class Classes(NamedTuple):
 
     ranks: Tensor  # (..., N): the classes numbered from 0, as floats
     shares: Tensor  # (..., N): the total weight of each sample's class
-    weights: Tensor | None
 
     @classmethod
     def of(cls, labels: Tensor, x: Parzen) -> "Classes":
@@ -105,7 +104,7 @@ class Classes(NamedTuple):
             wide = x.weights.to(widest_float(labels.device))
             totals = torch.zeros_like(wide).scatter_add(-1, ranks, wide).to(dtype)
         poison = (labels * 0).to(dtype)
-        return cls(ranks.to(dtype) + poison, totals.gather(-1, ranks), x.weights)
+        return cls(ranks.to(dtype) + poison, totals.gather(-1, ranks))
 
     def joined_with(self, x: Parzen) -> Parzen:
         sigma = unit = x.sigma

@@ -51,11 +51,9 @@ def resolve_sigma(
         # A number spares every later step some tensor operations.
         fixed = width.shape == (1, 1) and can_read(width) and not width.requires_grad
         return width.item() if fixed else width
-    return (
-        float(sigma)
-        if from_rule and isinstance(sigma, float) and not math.isfinite(sigma)
-        else as_positive(name, sigma)
-    )
+    if from_rule and isinstance(sigma, float) and not math.isfinite(sigma):
+        return float(sigma)
+    return as_positive(name, sigma)
 
 
 def _pooled(
