@@ -1,6 +1,7 @@
 """Back ends, imports, threads, processes and memory."""
 
 import ast
+import errno
 import os
 import shutil
 import signal
@@ -12,11 +13,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+import numba
+import numpy as np
 import pytest
 import torch
+from numba.core.caching import IndexDataCacheFile
 from torch.utils.data import DataLoader
 
 import torchitl
+from torchitl import _jit
 from torchitl import functional as F
 from torchitl.kernels.cpu import backend
 
@@ -175,6 +180,47 @@ def test_two_processes_compile_at_once_and_a_third_uses_their_cache(tmp_path):
     racing = [start(code, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
     assert [output_of(process).split()[0] for process in racing] == ["1.75638"] * 2
     assert output_of(start(code, NUMBA_CACHE_DIR=str(tmp_path))) == "1.75638 1"
+
+
+@pytest.fixture
+def define_double(tmp_path, monkeypatch):
+    """Each call defines the same cached function anew, as another process would."""
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+
+    def define():
+        def double(values):
+            return 2 * values[0]
+
+        return _jit.jit(double)
+
+    return define
+
+
+def test_racing_processes_never_load_the_code_of_another_signature(define_double):
+    first, second = define_double(), define_double()
+    narrow, wide = np.full(4, 1.5, np.float32), np.full(4, 1.5)
+    save_data = IndexDataCacheFile._save_data
+
+    def overtaken(self, name, data):
+        # The second process read the index before the first wrote it, and finishes before it.
+        with (
+            mock.patch.object(IndexDataCacheFile, "_load_index", return_value={}),
+            mock.patch.object(IndexDataCacheFile, "_save_data", save_data),
+        ):
+            second(wide)
+        save_data(self, name, data)
+
+    with mock.patch.object(IndexDataCacheFile, "_save_data", overtaken):
+        first(narrow)
+    assert define_double()(wide) == 3
+    mended = define_double()
+    assert mended(wide) == 3
+    assert sum(mended.stats.cache_hits.values()) == 1
+
+
+def test_a_full_disk_costs_only_the_cache(define_double):
+    with mock.patch("os.replace", side_effect=OSError(errno.ENOSPC, "No space left on device")):
+        assert define_double()(np.ones(1)) == 2
 
 
 @linux_only

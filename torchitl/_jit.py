@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.caching import FunctionCache
 from numba.extending import overload
 
 # Enough to vectorise a sum. `fastmath=True` would also make `isnan` false.
@@ -23,7 +24,8 @@ def jit(function: Callable[..., Any], *, fastmath: Any = False) -> Callable[...,
         function, nogil=True, error_model="numpy", fastmath=fastmath, no_cfunc_wrapper=True
     )
     with contextlib.suppress(RuntimeError):  # raised when no folder is writable
-        compiled.enable_caching()
+        compiled._cache = FunctionCache(function)
+        compiled._cache._cache_file = _LabelledEntries(compiled._cache._cache_file)
     return compiled
 
 
@@ -59,7 +61,24 @@ def jit_optional(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+class _LabelledEntries:
+    """numba numbers its cache files without a lock. Two processes that compile at once can take
+    one number for two signatures, and later ones would run the wrong code. So each file says what
+    it holds."""
+
+    def __init__(self, files: Any) -> None:
+        self._files = files
+
+    def save(self, key: object, code: object) -> None:
+        with contextlib.suppress(OSError):  # a full disk must not end a run
+            self._files.save(key, (key, code))
+
+    def load(self, key: object) -> object:
+        label, code = self._files.load(key) or (None, None)
+        return code if label == key else None
+
+
 @functools.cache
 def _digest(folder: Path) -> int:
-    paths = sorted([*folder.glob("*.py"), *folder.parent.glob("*.py")])
+    paths = sorted({*folder.glob("*.py"), *folder.parent.glob("*.py"), Path(__file__)})
     return zlib.crc32(b"".join(path.read_bytes() for path in paths))
