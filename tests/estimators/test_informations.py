@@ -162,5 +162,5 @@ def test_henze_penrose_bounds_and_errors():
     assert est.mst_divergence(x, y + 1) == est.mst_divergence(y + 1, x, base=2)
     assert est.mst_divergence([1, 1], [1]) == 0
     assert est.mst_divergence(np.zeros(100), np.ones(100)) == pytest.approx(0.99)
-    with pytest.raises(ValueError, match="same dimension, got 2 and 1"):
+    with pytest.raises(ValueError, match="same number of dimensions, got 2 and 1"):
         est.mst_divergence(x, y[:, 0])

@@ -57,7 +57,7 @@ def test_times_are_compared_in_their_finest_unit():
         ({"width": -1}, "width must not be negative"),
         ({"width": [1, 2]}, "width must be"),
         ({"at": [np.nan]}, "at must be finite, got NaN"),
-        ({"at": [[1, 2]]}, "same dimension, got 1 and 2"),
+        ({"at": [[1, 2]]}, "same number of dimensions, got 1 and 2"),
         ({"window": "box"}, "window .* got 'box'"),
     ],
 )

@@ -5,7 +5,8 @@ float in nats. `docs/estimators.md` tells which one to pick.
 """
 
 from torchitl.estimators.adaptive import adaptive_mutual_information
-from torchitl.estimators.channels import Capacity, channel_capacity, markov_entropy_rate
+from torchitl.estimators.channels import Capacity, channel_capacity
+from torchitl.estimators.copula import copula_mutual_information
 from torchitl.estimators.discrete import (
     conditional_entropy,
     discrete_divergence,
@@ -13,8 +14,10 @@ from torchitl.estimators.discrete import (
     discrete_mutual_information,
     entropy_from_counts,
 )
-from torchitl.estimators.graphs import copula_mutual_information, graph_entropy, mst_divergence
+from torchitl.estimators.divergence import mst_divergence
+from torchitl.estimators.graphs import graph_entropy
 from torchitl.estimators.histogram import histogram_entropy, histogram_mutual_information
+from torchitl.estimators.markov import markov_entropy_rate
 from torchitl.estimators.maxent import maxent_entropy
 from torchitl.estimators.mixture import mixture_entropy
 from torchitl.estimators.neighbors import knn_entropy, knn_mutual_information

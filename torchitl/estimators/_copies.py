@@ -38,7 +38,7 @@ def counts_without_copies(levels: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 def _rows(sample: np.ndarray) -> Symbols:
-    return join(*(encode(column, "x") for column in sample))
+    return join(*(encode("x", column) for column in sample))
 
 
 def _is_heavy(counts: np.ndarray) -> np.ndarray:

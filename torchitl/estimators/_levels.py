@@ -1,7 +1,9 @@
 """The distinct values of a coordinate, and the grid that they lie on."""
 
 import numpy as np
+from scipy.ndimage import rank_filter
 
+FEWEST_HEAPS = 6
 _ROUNDOFF_JUMP = 500  # gaps this much smaller than all others are errors of arithmetic
 
 
@@ -31,3 +33,17 @@ def merge_roundoff(levels: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, 
 def regularity(gaps: np.ndarray, tolerance: float = 0.01) -> float:
     """The share of gaps that equal the next: 1 on a full grid, `tolerance / 2` off any grid."""
     return np.count_nonzero(np.abs(np.diff(gaps)) < tolerance * gaps[1:]) / len(gaps)
+
+
+def find_heaps(levels: np.ndarray, counts: np.ndarray, background: np.ndarray) -> np.ndarray | None:
+    """The levels of a wider grid that some of the values were rounded to, if there is one."""
+    for factor in (3, 8):  # among many levels, chance alone makes low heaps
+        heaps = counts > factor * background + 1
+        if heaps.sum() >= FEWEST_HEAPS and regularity(np.diff(levels[heaps])) > 0.5:
+            return heaps
+    return None
+
+
+def usual_counts(counts: np.ndarray) -> np.ndarray:
+    """The usual count near each level, which heaps on up to half the levels do not raise."""
+    return rank_filter(counts, 3, size=9, mode="mirror")

@@ -1,17 +1,23 @@
 """The two variables of a continuous mutual information."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from torchitl.estimators._arrays import check_paired
 from torchitl.estimators._copies import drop_copies
-from torchitl.estimators._scales import varying
+from torchitl.estimators._samples import varying
 
 
-def joint_sample(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, int] | None:
-    """The coordinates of two samples that vary, and how many of them are x's.
+class Joint(NamedTuple):
+    """The coordinates of x above those of y."""
 
-    `None` if either variable is constant, and so tells nothing about the other.
-    """
+    sample: np.ndarray
+    width: int  # how many are x's
+
+
+def joint_sample(x: np.ndarray, y: np.ndarray) -> Joint | None:
+    """Without copies and constant coordinates. `None` if x or y is constant as a whole."""
     check_paired(x[0], y[0])
     x, y = x[varying(x)], y[varying(y)]
-    return (drop_copies(np.concatenate([x, y])), len(x)) if len(x) and len(y) else None
+    return Joint(drop_copies(np.concatenate([x, y])), len(x)) if len(x) and len(y) else None

@@ -1,13 +1,15 @@
-"""Bring the coordinates of a `(d, N)` sample to one scale, so that distances can mix them."""
+"""Bring the coordinates of a `(d, N)` sample to one scale, so that distances can mix them.
+
+No coordinate may be constant.
+"""
 
 import math
 
 import numpy as np
-from scipy.special import ndtri
 
-from torchitl.estimators._arguments import generator, whole
 from torchitl.estimators._copies import drop_copies
 from torchitl.estimators._levels import count_ties, levels_of, merge_roundoff
+from torchitl.estimators._ranks import column_ranks, normal_scores
 from torchitl.estimators._ties import exact_offset, spread_ties
 
 # In interquartile ranges, the deviation of normal data is 0.74 and that of Laplace data 1.02.
@@ -20,17 +22,11 @@ _OUTLIER = 10  # at unit scale; a sample further out would fake a correlation
 _PROBES = 2000  # samples that the correlations are taken from
 
 
-def varying(sample: np.ndarray) -> np.ndarray:
-    """Which coordinates are not constant. The functions below take only those."""
-    return sample.min(axis=1) < sample.max(axis=1)
-
-
 def standardize(sample: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
     """Spread ties, and divide by the standard deviation unless outliers or gaps blow that up.
 
     Returns the new sample, and the entropy that it lost to the change of scale.
     """
-    whole(seed, "seed", least=0)
     points, log_volume = np.empty_like(sample), 0.0
     for axis, column in enumerate(sample):
         ordered = np.sort(column)
@@ -75,39 +71,15 @@ def tame(sample: np.ndarray, seed: int) -> np.ndarray:
 
     That changes an entropy, but not a mutual information.
     """
-    whole(seed, "seed", least=0)
     points = np.empty_like(sample)
     for axis, column in enumerate(sample):
         ordered = np.sort(column)
         scale, heavy_tailed = _scale(ordered)
         if heavy_tailed or count_ties(ordered) > _FEW_TIES * len(column):
-            points[axis] = normal_scores(_ranks(column, seed, axis))
+            points[axis] = normal_scores(column_ranks(column, seed, axis))
         else:
             points[axis] = _untie(column, ordered, seed, axis) / scale
     return points
-
-
-def ranks(sample: np.ndarray, seed: int) -> np.ndarray:
-    """Each value's place in its coordinate, from 0 to N - 1, with ties in random order."""
-    whole(seed, "seed", least=0)
-    return np.stack([_ranks(column, seed, axis) for axis, column in enumerate(sample)])
-
-
-def normal_scores(places: np.ndarray) -> np.ndarray:
-    """The standard normal sample that has these ranks."""
-    return ndtri((places + 0.5) / places.shape[-1])
-
-
-def _ranks(column: np.ndarray, seed: int, stream: int) -> np.ndarray:
-    order = np.argsort(column)
-    if count_ties(ordered := column[order]):
-        merged = np.empty_like(column)
-        merged[order] = np.repeat(*merge_roundoff(*levels_of(ordered)))
-        shuffle = generator(seed, stream).permutation(len(column))
-        order = shuffle[np.argsort(merged[shuffle])]
-    places = np.empty_like(order)
-    places[order] = np.arange(len(column))
-    return places
 
 
 def _untie(column: np.ndarray, ordered: np.ndarray, seed: int, stream: int) -> np.ndarray:

@@ -1,55 +1,32 @@
 """Distances and counts among neighbours: by a sort in one dimension, and by a tree in more."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 
 from torchitl._jit import jit
 from torchitl._threads import split, thread_count, thread_map
-from torchitl.estimators._tree import build_tree, count_in_cubes, nearest
+from torchitl.estimators._tree import Tree, build_tree, count_in_cubes, nearest
 
 _NANOSECONDS_PER_QUERY = 200
 _BATCH = 64  # binary searches in step with each other, so that their loads overlap
 
 
-def log_ball_volume(dimensions: int) -> float:
-    """Log of the volume of the Euclidean ball of radius 1."""
-    return dimensions / 2 * math.log(math.pi) - math.lgamma(dimensions / 2 + 1)
-
-
-def log_lengths(lengths: np.ndarray, sample: np.ndarray) -> np.ndarray:
-    """Logs of distances in a sample. Points too close for float64 are one rounding error apart."""
-    if lengths.min() == 0:
-        lengths = np.where(lengths > 0, lengths, np.spacing(np.median(np.abs(sample))))
-    return np.log(lengths)
-
-
 def neighbor_distances(sample: np.ndarray, k: int, *, chebyshev: bool = False) -> np.ndarray:
     """The distance from each point of a `(d, N)` sample to the k-th nearest of the others."""
+    distances = np.empty(sample.shape[1])
     if len(sample) == 1:
         order = np.argsort(sample[0])
-        found = sorted_neighbor_distances(sample[0, order], k)
+        distances[order] = sorted_neighbor_distances(sample[0, order], k)
     else:
         tree = build_tree(sample)
-        order = tree.order
-        found = _in_threads(
-            lambda part: nearest(tree, sample.take(order[part], axis=1), k + 1, chebyshev, None)[0],
-            len(order),
-        )
-    distances = np.empty_like(found)
-    distances[order] = found if chebyshev or len(sample) == 1 else np.sqrt(found)
+        distances[tree.order] = _query(tree, sample, tree.order, k + 1, chebyshev)
     return distances
 
 
 def distances_to(sample: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
     """The Euclidean distance from each of the `(d, M)` queries to its k-th nearest sample."""
-    tree = build_tree(sample)
-    return np.sqrt(
-        _in_threads(
-            lambda part: nearest(tree, queries[:, part].copy(), k, False, None)[0], queries.shape[1]
-        )
-    )
+    return _query(build_tree(sample), queries, np.arange(queries.shape[1]), k, chebyshev=False)
 
 
 def count_within(sample: np.ndarray, radii: np.ndarray, at: np.ndarray | None = None) -> np.ndarray:
@@ -72,6 +49,17 @@ def count_within(sample: np.ndarray, radii: np.ndarray, at: np.ndarray | None = 
         len(radii),
     )
     return counts
+
+
+def _query(
+    tree: Tree, queries: np.ndarray, order: np.ndarray, k: int, chebyshev: bool
+) -> np.ndarray:
+    """The distances to the k-th nearest point, for the queries taken in this order."""
+    found = _in_threads(
+        lambda part: nearest(tree, queries.take(order[part], axis=1), k, chebyshev, None)[0],
+        len(order),
+    )
+    return found if chebyshev else np.sqrt(found)
 
 
 def _in_threads(answer: Callable[[slice], np.ndarray], queries: int) -> np.ndarray:

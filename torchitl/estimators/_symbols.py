@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchitl._jit import jit
-from torchitl.estimators._arrays import as_columns, check_finite
+from torchitl.estimators._arrays import as_columns, check_finite, check_paired
+from torchitl.estimators._hashing import number_keys
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio scatters regular keys well
 _PROBES = 2048  # values that tell how varied a long column is
 
 
@@ -27,37 +27,44 @@ class Symbols(NamedTuple):
         return Symbols(self.codes[start:stop], self.size)
 
 
-def as_symbols(values: Any, name: str) -> Symbols:
+def as_symbols(name: str, values: Any) -> Symbols:
     """Encode the characters of a string, the items of an `(N,)` or the rows of an `(N, d)`."""
-    return _encode_rows(_symbol_columns(values, name), name)
+    return _encode_rows(name, _symbol_columns(name, values))
 
 
-def count_symbols(values: Any, name: str) -> np.ndarray:
+def as_paired_symbols(x: Any, y: Any) -> tuple[Symbols, Symbols]:
+    """Encode two sequences of equal length."""
+    first, second = as_symbols("x", x), as_symbols("y", y)
+    check_paired(first.codes, second.codes)
+    return first, second
+
+
+def count_symbols(name: str, values: Any) -> np.ndarray:
     """How often each symbol occurs, in any order and perhaps with zeros."""
-    columns = _symbol_columns(values, name)
+    columns = _symbol_columns(name, values)
     if len(columns) > 1 or not _sorts_faster(columns[0]):
-        return _encode_rows(columns, name).counts()
+        return _encode_rows(name, columns).counts()
     ordered = np.sort(columns[0])
     if not np.isfinite(ordered[[0, -1]]).all():
-        check_finite(columns[0], name)
+        check_finite(name, columns[0])
     ordered = ordered.astype(np.float64 if ordered.dtype.kind == "f" else np.int64, copy=False)
     lengths = np.empty(len(ordered))
     return lengths[: _measure_runs(ordered, lengths)]
 
 
-def encode(column: np.ndarray, name: str) -> Symbols:
+def encode(name: str, column: np.ndarray) -> Symbols:
     """Encode a one-dimensional array of any dtype."""
     kind = column.dtype.kind
     if kind in "biumM":
         return _encode_integers(column.astype(np.int64, copy=False))
     if kind == "f":
-        check_finite(column, name)
+        check_finite(name, column)
         return _hash((column.astype(np.float64) + 0.0).view(np.int64))  # -0.0 + 0.0 is 0.0
     if kind == "c":
-        return join(encode(column.real, name), encode(column.imag, name))
+        return join(encode(name, column.real), encode(name, column.imag))
     if kind in "US":
         return _encode_text(np.ascontiguousarray(column))
-    return _encode_objects(column.tolist(), name)
+    return _encode_objects(name, column.tolist())
 
 
 def join(first: Symbols, *others: Symbols) -> Symbols:
@@ -78,16 +85,16 @@ def contingency(x: Symbols, y: Symbols) -> tuple[np.ndarray, np.ndarray, np.ndar
     return *np.divmod(cells, y.size), counts
 
 
-def _symbol_columns(values: Any, name: str) -> list[np.ndarray]:
+def _symbol_columns(name: str, values: Any) -> list[np.ndarray]:
     if isinstance(values, str):
         values = np.frombuffer(values.encode("utf-32-le", "surrogatepass"), np.uint32)
     elif isinstance(values, bytes | bytearray):
         values = np.frombuffer(values, np.uint8)
-    return as_columns(values, name)
+    return as_columns(name, values)
 
 
-def _encode_rows(columns: list[np.ndarray], name: str) -> Symbols:
-    return join(*(encode(column, name) for column in columns))
+def _encode_rows(name: str, columns: list[np.ndarray]) -> Symbols:
+    return join(*(encode(name, column) for column in columns))
 
 
 def _sorts_faster(column: np.ndarray) -> bool:
@@ -122,7 +129,7 @@ def _encode_text(column: np.ndarray) -> Symbols:
     return join(*map(_encode_integers, packed.view(np.int64).T))
 
 
-def _encode_objects(items: list, name: str) -> Symbols:
+def _encode_objects(name: str, items: list) -> Symbols:
     try:
         numbers = {item: code for code, item in enumerate(dict.fromkeys(items))}
     except TypeError as error:
@@ -137,7 +144,7 @@ def _encode_objects(items: list, name: str) -> Symbols:
 
 def _hash(keys: np.ndarray) -> Symbols:
     codes = np.empty(len(keys), np.int64)  # NumPy's large pages fault less often than numba's
-    return Symbols(codes, _number_keys(keys.view(np.uint64), codes))
+    return Symbols(codes, number_keys(keys.view(np.uint64), codes))
 
 
 @jit
@@ -173,44 +180,3 @@ def _count_pairs(rows: np.ndarray, columns: np.ndarray, height: int, width: int)
     for i in range(len(rows)):
         table[np.uint64(rows[i]), np.uint64(columns[i])] += 1
     return table
-
-
-@jit
-def _number_keys(keys: np.ndarray, codes: np.ndarray) -> int:
-    """Number the distinct keys in order of appearance, and return how many there are."""
-    distinct = np.empty_like(keys)
-    done = size = 0
-    bits = 11
-    while done < len(keys):
-        slots = np.full(1 << bits, -1, np.int32)
-        _insert(distinct[:size], np.empty(size, np.int64), distinct, 0, slots, bits)
-        taken, size = _insert(keys[done:], codes[done:], distinct, size, slots, bits)
-        done += taken
-        bits = min(bits + 3, int(np.log2(len(keys))) + 3)  # room for every key at the most
-    return size
-
-
-@jit
-def _insert(
-    keys: np.ndarray,
-    codes: np.ndarray,
-    distinct: np.ndarray,
-    size: int,
-    slots: np.ndarray,
-    bits: int,
-) -> tuple[int, int]:
-    """Fill in `codes` until the hash table is a quarter full. Returns how many, and its size."""
-    shift, mask = np.uint64(64 - bits), np.uint64(len(slots) - 1)
-    for i in range(len(keys)):
-        key = keys[i]
-        slot = (key ^ (key >> np.uint64(29))) * _GOLDEN >> shift
-        while slots[slot] >= 0 and distinct[np.uint32(slots[slot])] != key:
-            slot = (slot + np.uint64(1)) & mask
-        if slots[slot] < 0:
-            if 4 * size >= len(slots):
-                return i, size
-            slots[slot] = size
-            distinct[size] = key
-            size += 1
-        codes[i] = slots[slot]
-    return len(keys), size

@@ -1,20 +1,26 @@
 """Make real data fit for estimators that assume a density, under which no two values are equal.
 
-Equal values have two causes. Rounding merges values that differed, so they are spread over the
-data's resolution again. Resampling repeats whole rows, so the copies are dropped.
+Rounding merges values that differed, so they are spread over the data's resolution again. Rows that
+were repeated as a whole are left to `_copies`.
 """
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy.ndimage import rank_filter
 
-from torchitl.estimators._arguments import generator, whole
+from torchitl.estimators._arguments import generator
 from torchitl.estimators._copies import counts_without_copies
-from torchitl.estimators._levels import count_ties, levels_of, merge_roundoff, regularity
+from torchitl.estimators._levels import (
+    FEWEST_HEAPS,
+    count_ties,
+    find_heaps,
+    levels_of,
+    merge_roundoff,
+    regularity,
+    usual_counts,
+)
 
 _NEARBY_GAPS = 8  # on each side of a value, to judge the resolution there
 _ON_GRID = 0.15  # the least regularity of rounded data
-_FEWEST_HEAPS = 6
 
 
 def exact_offset(values: np.ndarray) -> float:
@@ -25,7 +31,6 @@ def exact_offset(values: np.ndarray) -> float:
 
 def sorted_without_ties(column: np.ndarray, seed: int) -> np.ndarray:
     """The order statistics of a column, which may come back shifted. A constant stays as it is."""
-    whole(seed, "seed", least=0)
     ordered = np.sort(column)
     if not count_ties(ordered) or ordered[0] == ordered[-1]:
         return ordered
@@ -57,7 +62,7 @@ def pool(x: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:
         if not _is_coarser(*coarse, fine[0]):
             continue
         # A mass that both have must stay one point.
-        masses = fine[0][fine[1] > np.maximum(10 * _background(fine[1]), fine[1].sum() / 50)]
+        masses = fine[0][fine[1] > np.maximum(10 * usual_counts(fine[1]), fine[1].sum() / 50)]
         random = generator(seed, len(pooled) + 1 + axis)
         for part in parts:
             part[:] = np.where(np.isin(part, masses), part, _spread_unsorted(part, random))
@@ -66,7 +71,7 @@ def pool(x: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:
 
 def _is_coarser(levels: np.ndarray, counts: np.ndarray, others: np.ndarray) -> bool:
     """Whether the levels are a grid with ties, and there are many other values between them."""
-    if len(levels) < _FEWEST_HEAPS or counts.max() == 1:
+    if len(levels) < FEWEST_HEAPS or counts.max() == 1:
         return False
     between = int(np.count_nonzero((levels[0] <= others) & (others <= levels[-1])))
     return between > 1.5 * len(levels) and regularity(np.diff(levels)) > _ON_GRID
@@ -84,8 +89,8 @@ def _spread(levels: np.ndarray, counts: np.ndarray, random: np.random.Generator)
     levels, counts = merge_roundoff(levels, counts)
     widths = np.repeat(_resolution(levels, counts), counts)
     values = random.random(len(widths)) - 0.5
-    background = _background(counts)
-    if (heaps := _heaps(levels, counts, background)) is not None:
+    background = usual_counts(counts)
+    if (heaps := find_heaps(levels, counts, background)) is not None:
         heaped = np.repeat(heaps, counts)
         wide = np.repeat(_resolution(levels[heaps], counts[heaps]), counts[heaps])
         usual = np.repeat((background / counts)[heaps], counts[heaps])
@@ -107,17 +112,3 @@ def _resolution(levels: np.ndarray, counts: np.ndarray) -> np.ndarray:
     room = np.diff(levels[tied], prepend=-np.inf, append=np.inf)
     widths[tied] = np.minimum(widths[tied], np.minimum(room[:-1], room[1:]))
     return widths
-
-
-def _heaps(levels: np.ndarray, counts: np.ndarray, background: np.ndarray) -> np.ndarray | None:
-    """The levels of a wider grid that some of the values were rounded to, if there is one."""
-    for factor in (3, 8):  # among many levels, chance alone makes low heaps
-        heaps = counts > factor * background + 1
-        if heaps.sum() >= _FEWEST_HEAPS and regularity(np.diff(levels[heaps])) > 0.5:
-            return heaps
-    return None
-
-
-def _background(counts: np.ndarray) -> np.ndarray:
-    """The usual count near each level, which heaps on up to half the levels do not raise."""
-    return rank_filter(counts, 3, size=9, mode="mirror")

@@ -12,7 +12,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 
 from torchitl._jit import jit, jit_helper
 
-LEAF = 32  # points, measured together in vector registers
+_LEAF = 32  # points, measured together in vector registers
 _STACK = 64  # the greatest depth
 _SHORT_LIST = 56  # neighbours; a heap keeps more of them faster
 _PROBES = 32  # points that a node looks at to find its widest axis
@@ -22,7 +22,7 @@ _ONE = np.uint64(1)  # unsigned indices spare numba the check for negative ones
 class Tree(NamedTuple):
     """Points in tree order, and the nodes over them."""
 
-    leaves: np.ndarray  # (leaves, d, LEAF)
+    leaves: np.ndarray  # (leaves, d, _LEAF)
     order: np.ndarray  # where each point stood in the sample
     spans: np.ndarray  # (nodes, 2): the first point, and one past the last
     boxes: np.ndarray  # (nodes, d, 2): the lowest and the highest coordinate
@@ -48,14 +48,14 @@ def build_tree(sample: np.ndarray) -> Tree:
 @jit
 def _split_nodes(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     size, leaves = sample.shape[1], 1
-    while leaves * LEAF < size:
+    while leaves * _LEAF < size:
         leaves *= 2
     order, keys = np.arange(size), np.empty(size)
     spans, axes = np.zeros((2 * leaves, 2), np.int64), np.zeros(leaves, np.int64)
     spans[1, 1] = size
     for node in range(1, leaves):
         start, stop = spans[node, 0], spans[node, 1]
-        middle = min(stop, start + (stop - start + 2 * LEAF - 1) // (2 * LEAF) * LEAF)
+        middle = min(stop, start + (stop - start + 2 * _LEAF - 1) // (2 * _LEAF) * _LEAF)
         spans[2 * node, 0], spans[2 * node, 1] = start, middle
         spans[2 * node + 1, 0], spans[2 * node + 1, 1] = middle, stop
         widest = 0.0
@@ -103,7 +103,7 @@ def _partition(keys: np.ndarray, order: np.ndarray, start: int, stop: int, pivot
 def _bound_nodes(
     sample: np.ndarray, order: np.ndarray, spans: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    leaves = np.full((-(-len(order) // LEAF), len(sample), LEAF), np.inf)
+    leaves = np.full((-(-len(order) // _LEAF), len(sample), _LEAF), np.inf)
     boxes = np.empty((len(spans), len(sample), 2))
     for node in range(len(spans) - 1, 0, -1):
         for axis in range(len(sample)):
@@ -113,7 +113,7 @@ def _bound_nodes(
                 high = max(boxes[2 * node, axis, 1], boxes[2 * node + 1, axis, 1])
             else:
                 for j in range(spans[node, 0], spans[node, 1]):
-                    value = leaves[j // LEAF, axis, j % LEAF] = sample[axis, order[j]]
+                    value = leaves[j // _LEAF, axis, j % _LEAF] = sample[axis, order[j]]
                     low, high = min(low, value), max(high, value)
             boxes[node, axis, 0], boxes[node, axis, 1] = low, high
     return leaves, boxes
@@ -142,10 +142,8 @@ def _distance_to_box(
 ) -> float:
     distance = 0.0
     for axis in range(len(queries)):
-        below, above = (
-            boxes[node, axis, 0] - queries[axis, i],
-            queries[axis, i] - boxes[node, axis, 1],
-        )
+        below = boxes[node, axis, 0] - queries[axis, i]
+        above = queries[axis, i] - boxes[node, axis, 1]
         distance = _extend(distance, _greater(_greater(below, above), 0.0), chebyshev)
     return distance
 
@@ -202,7 +200,7 @@ def nearest(
     leaves, _, spans, boxes, axes = tree
     count = queries.shape[1]
     distances, neighbors = np.empty(count), np.full(count, -1)
-    best, measured = np.empty(k), np.empty(LEAF)
+    best, measured = np.empty(k), np.empty(_LEAF)
     stack, home = np.empty(_STACK, np.uint64), _ONE
     for i in range(count):
         # Queries come in tree order, so most lie in the leaf of the one before.
@@ -228,7 +226,7 @@ def nearest(
                 stack[depth] = node ^ _ONE
                 depth += 1
             start = spans[node, 0]
-            _measure_leaf(leaves, np.uint64(start // LEAF), queries, i, chebyshev, measured)
+            _measure_leaf(leaves, np.uint64(start // _LEAF), queries, i, chebyshev, measured)
             closer = np.uint64(0)  # one bit for each point within the bound
             for j in range(leaves.shape[2]):
                 closer |= np.uint64(measured[j] < bound) << np.uint64(j)
@@ -252,7 +250,7 @@ def count_in_cubes(tree: Tree, centers: np.ndarray, radii: np.ndarray) -> np.nda
     """How many points are nearer than its radius to each centre, in every coordinate."""
     leaves, _, spans, boxes, _ = tree
     counts = np.zeros(len(radii), np.int64)
-    measured, stack = np.empty(LEAF), np.empty(_STACK, np.uint64)
+    measured, stack = np.empty(_LEAF), np.empty(_STACK, np.uint64)
     for i in range(len(radii)):
         stack[0], depth, count, radius = 1, 1, 0, radii[i]
         while depth:
@@ -268,11 +266,11 @@ def count_in_cubes(tree: Tree, centers: np.ndarray, radii: np.ndarray) -> np.nda
                 continue
             if far < radius:
                 count += size
-            elif size > LEAF:
+            elif size > _LEAF:
                 stack[depth], stack[depth + 1] = node + node, node + node + _ONE
                 depth += 2
             else:
-                _measure_leaf(leaves, np.uint64(start // LEAF), centers, i, True, measured)
+                _measure_leaf(leaves, np.uint64(start // _LEAF), centers, i, True, measured)
                 for j in range(leaves.shape[2]):
                     count += measured[j] < radius
         counts[i] = count

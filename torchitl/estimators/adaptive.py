@@ -7,10 +7,17 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from scipy import special
 
-from torchitl.estimators._arguments import fraction, generator, nats_per_unit, one_of, require
-from torchitl.estimators._arrays import as_sample
+from torchitl.estimators._arguments import (
+    as_fraction,
+    as_seed,
+    check_choice,
+    generator,
+    nats_per_unit,
+    require,
+)
 from torchitl.estimators._pairs import joint_sample
-from torchitl.estimators._scales import normal_scores, ranks
+from torchitl.estimators._ranks import normal_scores, ranks
+from torchitl.estimators._samples import as_sample
 
 _FEWEST_TO_CUT = 8
 # What a cut's χ² must exceed the threshold by to justify the cuts above it. The tail of χ² falls
@@ -59,10 +66,10 @@ def adaptive_mutual_information(
     >>> round(adaptive_mutual_information(x, x + noise, base=2), 1)  # 0.5 in theory
     0.5
     """
-    unit = nats_per_unit(base)
-    threshold = special.chdtri(3, fraction(significance, "significance"))
-    one_of(partition, "partition", None, "ranks", "kmeans")
-    first, second = as_sample(x, "x"), as_sample(y, "y")
+    unit, seed = nats_per_unit(base), as_seed(seed)
+    threshold = special.chdtri(3, as_fraction("significance", significance))
+    check_choice("partition", partition, None, "ranks", "kmeans")
+    first, second = as_sample("x", x), as_sample("y", y)
     scalars = len(first) == len(second) == 1
     if partition == "ranks" and not scalars:
         raise ValueError(
@@ -71,10 +78,10 @@ def adaptive_mutual_information(
         )
     if (joint := joint_sample(first, second)) is None:
         return 0.0
-    places = ranks(joint[0], seed)
+    places = ranks(joint.sample, seed)
     halvers = [
         _by_ranks(part[0]) if len(part) == 1 and partition != "kmeans" else _by_kmeans(part, seed)
-        for part in np.split(places, [joint[1]])
+        for part in np.split(places, [joint.width])
     ]
     size = places.shape[1]
     return max(0.0, _prune(_cut_all(halvers, size), threshold)) / size / unit
@@ -143,9 +150,6 @@ def _prune(levels: list[_Level], threshold: float) -> float:
         np.maximum.at(deeper, parents, evidence - _TOLL_PER_LEVEL)
         if_cut = level.gains + np.bincount(parents, gains, len(deeper))
         cut = (level.chi_squared > threshold) | (deeper > threshold + _LOOKAHEAD_TOLL)
-        parents, evidence, gains = (
-            level.parents,
-            np.maximum(level.chi_squared, deeper),
-            if_cut * cut,
-        )
+        parents, gains = level.parents, if_cut * cut
+        evidence = np.maximum(level.chi_squared, deeper)
     return float(if_cut[0])  # the root is always cut

@@ -10,11 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from torchitl.estimators._arguments import nats_per_unit, renyi_order, whole
-from torchitl.estimators._arrays import as_masses, as_shares, check_paired
-from torchitl.estimators._corrections import Correction, check_correction, shannon_entropy
+from torchitl.estimators._arguments import as_alpha, as_integer, nats_per_unit
+from torchitl.estimators._counts import (
+    Correction,
+    check_correction,
+    count_entropy,
+    table_information,
+)
+from torchitl.estimators._masses import as_masses, as_paired_shares, as_shares
 from torchitl.estimators._means import log_power_mean
-from torchitl.estimators._symbols import Symbols, as_symbols, contingency, count_symbols
+from torchitl.estimators._symbols import as_paired_symbols, contingency, count_symbols
 
 
 def discrete_entropy(
@@ -37,12 +42,13 @@ def discrete_entropy(
     >>> discrete_entropy("aaaabbcd", base=2)
     1.75
     """
-    unit, alpha = nats_per_unit(base), renyi_order(alpha)
+    unit, alpha = nats_per_unit(base), as_alpha(alpha)
     check_correction(correction, alpha)
-    counts = count_symbols(x, "x")
-    seen = int(np.count_nonzero(counts))
-    alphabet = seen if alphabet_size is None else whole(alphabet_size, "alphabet_size", least=seen)
-    return _entropy(counts, alpha, correction, alphabet) / unit
+    counts = count_symbols("x", x)
+    alphabet = int(np.count_nonzero(counts))
+    if alphabet_size is not None:
+        alphabet = as_integer("alphabet_size", alphabet_size, least=alphabet)
+    return count_entropy(counts, correction, alphabet, alpha) / unit
 
 
 def entropy_from_counts(
@@ -62,16 +68,16 @@ def entropy_from_counts(
     >>> round(entropy_from_counts([4, 2, 1, 1], correction="miller"), 4)
     1.4005
     """
-    unit, alpha = nats_per_unit(base), renyi_order(alpha)
+    unit, alpha = nats_per_unit(base), as_alpha(alpha)
     check_correction(correction, alpha)
     values = counts.values() if isinstance(counts, Mapping) else counts
-    masses = as_masses(values, "counts").ravel()
+    masses = as_masses("counts", values).ravel()
     if correction is not None and (broken := masses[masses != np.rint(masses)]).size:
         raise ValueError(f"correction={correction!r} needs whole counts, got {broken[0]}")
     with np.errstate(all="ignore"):
-        entropy = _entropy(masses, alpha, correction, masses.size)
+        entropy = count_entropy(masses, correction, masses.size, alpha)
     if not math.isfinite(entropy):  # the sum overflowed, or a share underflowed
-        entropy = _entropy(as_shares(masses), alpha, None, masses.size)
+        entropy = count_entropy(as_shares(masses), alpha=alpha)
     return entropy / unit
 
 
@@ -108,9 +114,9 @@ def discrete_mutual_information(
     >>> discrete_mutual_information("aabb", [7, 7, -1, -1], base=2)
     1.0
     """
-    unit, alpha = nats_per_unit(base), renyi_order(alpha)
+    unit, alpha = nats_per_unit(base), as_alpha(alpha)
     check_correction(correction, alpha)
-    return table_information(*as_paired_symbols(x, y), alpha, correction) / unit
+    return table_information(*as_paired_symbols(x, y), correction, alpha) / unit
 
 
 def discrete_divergence(p: Any, q: Any, *, alpha: float = 1, base: float = math.e) -> float:
@@ -125,62 +131,11 @@ def discrete_divergence(p: Any, q: Any, *, alpha: float = 1, base: float = math.
     >>> round(discrete_divergence([0.5, 0.5], [0.9, 0.1]), 4)
     0.5108
     """
-    unit, alpha = nats_per_unit(base), renyi_order(alpha)
-    if _is_labelled(p) and _is_labelled(q):
-        p, q = _by_label(p), _by_label(q)
-        labels = p | q
-        p, q = ([masses.get(label, 0) for label in labels] for masses in (p, q))
-    p, q = as_masses(p, "p"), as_masses(q, "q")
-    if p.shape != q.shape:
-        raise ValueError(f"p and q must have the same shape, got {p.shape} and {q.shape}")
-    p, q = as_shares(p).ravel(), as_shares(q).ravel()
+    unit, alpha = nats_per_unit(base), as_alpha(alpha)
+    p, q = as_paired_shares(p, q)
     if not p.all():
         p, q = p[p > 0], q[p > 0]
     with np.errstate(divide="ignore"):
         log_ratios = np.log(p)
         log_ratios -= np.log(q)
     return max(0.0, log_power_mean(log_ratios, alpha - 1, p)) / unit
-
-
-def as_paired_symbols(x: Any, y: Any) -> tuple[Symbols, Symbols]:
-    """Encode two sequences of equal length."""
-    first, second = as_symbols(x, "x"), as_symbols(y, "y")
-    check_paired(first.codes, second.codes)
-    return first, second
-
-
-def table_information(x: Symbols, y: Symbols, alpha: float, correction: Correction) -> float:
-    """Mutual information of encoded symbols, in nats."""
-    rows, columns, counts = contingency(x, y)
-    of_x, of_y = np.bincount(rows, counts), np.bincount(columns, counts)
-    height, width = int(np.count_nonzero(of_x)), int(np.count_nonzero(of_y))
-    if height == 1 or width == 1:
-        return 0.0
-    if correction is not None:
-        apart = _entropy(of_x, 1, correction, height) + _entropy(of_y, 1, correction, width)
-        return apart - _entropy(counts, 1, correction, height * width)
-    total = len(x.codes)
-    log_ratios = np.log(counts * total / (of_x[rows] * of_y[columns]))
-    return max(0.0, log_power_mean(log_ratios, alpha - 1, counts / total))
-
-
-def _entropy(counts: np.ndarray, alpha: float, correction: Correction, alphabet: int) -> float:
-    if not counts.all():
-        counts = counts[counts > 0]
-    if alpha == 1:
-        return shannon_entropy(counts, correction, alphabet)
-    shares = counts / counts.sum()
-    return 0.0 - log_power_mean(np.log(shares), alpha - 1, shares)
-
-
-def _is_labelled(values: Any) -> bool:
-    """Whether this is a mapping, or a pandas object in which no label repeats."""
-    if not hasattr(values, "axes"):
-        return isinstance(values, Mapping)
-    return all(labels.is_unique for labels in values.axes)
-
-
-def _by_label(values: Any) -> dict:
-    if not hasattr(values, "columns"):
-        return dict(values.items())
-    return {(row, name): mass for name, column in values.items() for row, mass in column.items()}

@@ -6,13 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchitl._jit import jit
-from torchitl.estimators._arguments import nats_per_unit, whole
-from torchitl.estimators._arrays import as_array, as_columns, as_floats, check_paired
-from torchitl.estimators._corrections import Correction, check_correction, shannon_entropy
+from torchitl.estimators._arguments import as_integer, as_seed, nats_per_unit
+from torchitl.estimators._arrays import as_array, as_columns, check_paired
+from torchitl.estimators._counts import (
+    Correction,
+    check_correction,
+    count_entropy,
+    table_information,
+)
 from torchitl.estimators._levels import count_ties
+from torchitl.estimators._samples import as_floats
 from torchitl.estimators._symbols import Symbols, join
 from torchitl.estimators._ties import spread_ties
-from torchitl.estimators.discrete import table_information
 
 _MOST_BINS = 10**7  # in one coordinate
 _ON_EDGE = 1e-9  # of a bin: rounded data sits on the edges, and must stay there in any units
@@ -42,11 +47,10 @@ def histogram_entropy(
     >>> histogram_entropy([0.5, 1.5, 2.5, 3.5], bins=[0, 2, 4], base=2)
     2.0
     """
-    unit = nats_per_unit(base)
+    unit, seed = nats_per_unit(base), as_seed(seed)
     check_correction(correction)
-    whole(seed, "seed", least=0)
     binned, log_volume = [], 0.0
-    for stream, (values, grid) in enumerate(_axes({"x": as_columns(x, "x")}, bins)):
+    for stream, (values, grid) in enumerate(_axes({"x": as_columns("x", x)}, bins)):
         if values[0] == values[-1] and values.min() == values.max():
             return -math.inf
         if isinstance(grid, int) and _is_coarse(values, grid):
@@ -54,9 +58,8 @@ def histogram_entropy(
         symbols, log_width = _discretize(_Axis(values, grid))
         log_volume += log_width
         binned.append(symbols)
-    counts = join(*binned).counts()
     cells = math.prod(float(symbols.size) for symbols in binned)
-    return (shannon_entropy(counts[counts > 0], correction, cells) + log_volume) / unit
+    return (count_entropy(join(*binned).counts(), correction, cells) + log_volume) / unit
 
 
 def histogram_mutual_information(
@@ -80,11 +83,11 @@ def histogram_mutual_information(
     """
     unit = nats_per_unit(base)
     check_correction(correction)
-    columns = {"x": as_columns(x, "x"), "y": as_columns(y, "y")}
+    columns = {"x": as_columns("x", x), "y": as_columns("y", y)}
     check_paired(columns["x"][0], columns["y"][0])
     binned = [_discretize(axis)[0] for axis in _axes(columns, bins)]
     width = len(columns["x"])
-    return table_information(join(*binned[:width]), join(*binned[width:]), 1, correction) / unit
+    return table_information(join(*binned[:width]), join(*binned[width:]), correction) / unit
 
 
 def _axes(variables: dict[str, list[np.ndarray]], bins: Any) -> list[_Axis]:
@@ -108,10 +111,9 @@ def _are_edges(bins: Any, coordinates: int) -> bool:
 
 def _axis(name: str, column: np.ndarray, bins: Any) -> _Axis:
     if _is_number(bins):
-        if whole(bins, "bins") > _MOST_BINS:
-            raise ValueError(f"bins must be at most {_MOST_BINS}, got {bins}")
-        return _Axis(np.ascontiguousarray(as_floats({name: column})[0]), int(bins))
-    given = as_array(bins, "bins")
+        count = as_integer("bins", bins, most=_MOST_BINS)
+        return _Axis(np.ascontiguousarray(as_floats({name: column})[0]), count)
+    given = as_array("bins", bins)
     values, edges = as_floats({name: column, "bins": given})
     if edges.ndim != 1 or len(edges) < 2 or (np.diff(edges) <= 0).any():
         raise ValueError(f"the edges in bins must be two or more rising numbers, got {bins!r}")

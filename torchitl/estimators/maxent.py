@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from scipy.special import digamma
 
-from torchitl.estimators._arguments import nats_per_unit, whole
-from torchitl.estimators._arrays import as_scalars
+from torchitl.estimators._arguments import as_integer, as_seed, nats_per_unit
+from torchitl.estimators._samples import as_scalars
 from torchitl.estimators._ties import sorted_without_ties
 
 _NODES = 2048  # of the grid that the density is integrated on
@@ -36,10 +36,10 @@ def maxent_entropy(
     >>> round(maxent_entropy(x), 1)
     -0.1
     """
-    unit = nats_per_unit(base)
-    if moments is not None and whole(moments, "moments", least=0) > _MOST_MOMENTS:
-        raise ValueError(f"moments must be at most {_MOST_MOMENTS}, got {moments}")
-    ordered = sorted_without_ties(as_scalars(x, "x")[0], seed)
+    unit, seed = nats_per_unit(base), as_seed(seed)
+    if moments is not None:
+        moments = as_integer("moments", moments, least=0, most=_MOST_MOMENTS)
+    ordered = sorted_without_ties(as_scalars("x", x)[0], seed)
     if ordered[0] == ordered[-1]:
         return -math.inf
     if moments is not None:

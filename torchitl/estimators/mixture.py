@@ -8,10 +8,17 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from torchitl.estimators._arguments import generator, nats_per_unit, renyi_order, require, whole
-from torchitl.estimators._arrays import as_sample
+from torchitl.estimators._arguments import (
+    as_alpha,
+    as_fewer_than,
+    as_seed,
+    generator,
+    nats_per_unit,
+    require,
+)
 from torchitl.estimators._means import log_power_mean
-from torchitl.estimators._scales import varying, whiten
+from torchitl.estimators._samples import as_sample, varying
+from torchitl.estimators._scales import whiten
 
 _RIDGE = 1e-6  # added to each variance, with the coordinates at unit scale
 _MOST_COMPONENTS = 16
@@ -47,9 +54,8 @@ def mixture_entropy(
     >>> round(mixture_entropy(x, alpha=2), 1)
     1.3
     """
-    unit, alpha = nats_per_unit(base), renyi_order(alpha)
-    random = generator(seed)
-    sample = as_sample(x, "x")
+    unit, alpha, seed = nats_per_unit(base), as_alpha(alpha), as_seed(seed)
+    sample = as_sample("x", x)
     if not varying(sample).all():
         return -math.inf
     if sample.shape[1] <= len(sample):
@@ -57,10 +63,11 @@ def mixture_entropy(
     points, log_scale = whiten(sample, seed)
     if log_scale == -math.inf:
         return log_scale
+    random = generator(seed)
     if components is None:
         model = _select(points, random)
     else:
-        model = _fit(points, whole(components, "components", samples=points.shape[1]), random)
+        model = _fit(points, as_fewer_than("components", components, points.shape[1]), random)
     return (_entropy(model, points, alpha) + log_scale) / unit
 
 
@@ -109,11 +116,9 @@ def _fit(points: np.ndarray, components: int, random: np.random.Generator) -> An
 
 
 def _run_em(model: Any, points: np.ndarray) -> Any:
-    # EM that is still creeping has the entropy right already.
+    unfinished = require("sklearn.exceptions", "scikit-learn").ConvergenceWarning
     with _FILTERS, warnings.catch_warnings():
-        warnings.simplefilter(
-            "ignore", require("sklearn.exceptions", "scikit-learn").ConvergenceWarning
-        )
+        warnings.simplefilter("ignore", unfinished)  # EM that still creeps has the entropy right
         try:
             return model.fit(points.T)
         except ValueError as error:  # a component of a few far outliers has no finite precision

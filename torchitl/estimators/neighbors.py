@@ -6,19 +6,13 @@ from typing import Any
 import numpy as np
 from scipy.special import digamma
 
-from torchitl.estimators._arguments import nats_per_unit, whole
-from torchitl.estimators._arrays import as_sample
+from torchitl.estimators._arguments import as_fewer_than, as_seed, nats_per_unit
 from torchitl.estimators._pairs import joint_sample
-from torchitl.estimators._scales import tame, varying, whiten
-from torchitl.estimators._search import (
-    count_within,
-    log_ball_volume,
-    log_lengths,
-    neighbor_distances,
-    sorted_neighbor_distances,
-)
+from torchitl.estimators._samples import as_sample, varying
+from torchitl.estimators._scales import tame
+from torchitl.estimators._search import count_within, neighbor_distances
 from torchitl.estimators._symbols import as_symbols
-from torchitl.estimators._ties import sorted_without_ties
+from torchitl.estimators._volumes import log_neighbor_volumes
 
 # On a grid, other points lie at exactly the neighbour's distance. Rounding must not let them in.
 _JUST_INSIDE = 1 - 1e-10
@@ -40,9 +34,9 @@ def knn_entropy(x: Any, *, k: int = 3, base: float = math.e, seed: int = 0) -> f
     >>> round(knn_entropy([0, 1, 3, 6, 10], k=1), 4)
     3.4121
     """
-    unit = nats_per_unit(base)
-    sample = as_sample(x, "x")
-    k = whole(k, "k", samples=sample.shape[1])
+    unit, seed = nats_per_unit(base), as_seed(seed)
+    sample = as_sample("x", x)
+    k = as_fewer_than("k", k, sample.shape[1])
     if not varying(sample).all():
         return -math.inf
     log_volumes = log_neighbor_volumes(sample, k, seed)
@@ -71,14 +65,14 @@ def knn_mutual_information(
     >>> round(knn_mutual_information(x, x + noise, base=2), 1)  # 0.5 in theory
     0.5
     """
-    unit = nats_per_unit(base)
-    first = as_sample(x, "x")
-    second = as_symbols(y, "y").codes[None].astype(float) if discrete_y else as_sample(y, "y")
-    joint = joint_sample(first, second)
-    k = whole(k, "k", samples=(first if joint is None else joint[0]).shape[1])
-    if joint is None:
+    unit, seed = nats_per_unit(base), as_seed(seed)
+    first = as_sample("x", x)
+    second = as_symbols("y", y).codes[None].astype(float) if discrete_y else as_sample("y", y)
+    k = as_fewer_than("k", k, first.shape[1])
+    if (joint := joint_sample(first, second)) is None:
         return 0.0
     sample, width = joint
+    k = as_fewer_than("k", k, sample.shape[1])  # without the copies
     if discrete_y:
         if np.bincount(sample[-1].astype(np.intp)).max() == 1:  # the repeats were the classes
             sample = np.concatenate([first[varying(first)], second])
@@ -87,20 +81,6 @@ def knn_mutual_information(
     radii = neighbor_distances(points, k, chebyshev=True)
     crowding = _crowding(points[:width], radii) + _crowding(points[width:], radii)
     return max(0.0, float(digamma(len(radii)) + digamma(k) - crowding)) / unit
-
-
-def log_neighbor_volumes(sample: np.ndarray, k: int, seed: int) -> np.ndarray:
-    """Log of the volume around each distinct sample that reaches its k-th neighbour."""
-    if len(sample) == 1:
-        points, log_scale = sorted_without_ties(sample[0], seed), 0.0
-        distances = sorted_neighbor_distances(points, whole(k, "k", samples=len(points)))
-    else:
-        points, log_scale = whiten(sample, seed)
-        distances = neighbor_distances(points, whole(k, "k", samples=points.shape[1]))
-    logs = log_lengths(distances, points)
-    logs *= len(sample)
-    logs += log_ball_volume(len(sample)) + log_scale
-    return logs
 
 
 def _label_information(sample: np.ndarray, labels: np.ndarray, k: int, seed: int) -> float:

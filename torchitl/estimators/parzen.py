@@ -5,17 +5,12 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from torchitl.estimators._arguments import one_of
-from torchitl.estimators._arrays import (
-    as_array,
-    as_columns,
-    as_masses,
-    as_samples_of_one_space,
-    as_times,
-    check_finite,
-    common_tick,
-)
+from torchitl.estimators._arguments import check_choice
+from torchitl.estimators._arrays import as_array, as_columns, check_finite
+from torchitl.estimators._masses import as_masses
+from torchitl.estimators._samples import as_samples_of_one_space
 from torchitl.estimators._search import count_within
+from torchitl.estimators._times import as_times, common_tick
 from torchitl.functional import parzen_log_density
 
 _EDGE = 1e-9  # of the width: a sample this near to the window's edge lies on it
@@ -38,18 +33,18 @@ def parzen_density(
     >>> parzen_density([0, 0.5, 3], at=[1, 10], width=1).round(4).tolist()
     [0.216, 0.0]
     """
-    one_of(window, "window", "gaussian", "rectangular")
-    dimensions = len(as_columns(x, "x"))
-    if not hasattr(at, "columns") and (at := as_array(at, "at")).ndim < min(2, dimensions):
+    check_choice("window", window, "gaussian", "rectangular")
+    dimensions = len(as_columns("x", x))
+    if not hasattr(at, "columns") and (at := as_array("at", at)).ndim < min(2, dimensions):
         at = at.reshape(1, -1)
     sample, points = as_samples_of_one_space({"x": x, "at": at})
-    widths = as_masses(_in_ticks(width, x, at), "width").reshape(-1, 1)
+    widths = as_masses("width", _in_ticks(width, x, at)).reshape(-1, 1)
     if len(widths) not in (1, dimensions) or widths.min() == 0:
         raise ValueError(f"width must be 1 or {dimensions} positive numbers, got {width!r}")
     center = np.median(sample[:, :: 1 + sample.shape[1] // 1000], axis=1, keepdims=True)
     sample, points = (sample - center) / widths, (points - center) / widths
     for name, scaled in (("x", sample), ("at", points)):
-        check_finite(scaled, f"{name} / width")
+        check_finite(f"{name} / width", scaled)
     log_volume = np.log(widths).mean() * dimensions
     if window == "gaussian":
         logs = parzen_log_density(torch.from_numpy(sample.T), 1.0, at=torch.from_numpy(points.T))
@@ -63,10 +58,10 @@ def parzen_density(
 
 def _in_ticks(width: Any, x: Any, at: Any) -> np.ndarray:
     """A duration as a number of the ticks that x and `at` are counted in."""
-    widths = as_times(as_array(width, "width"), "width")
+    widths = as_times("width", as_array("width", width))
     if widths.dtype.kind != "m":
         return widths
-    tick = common_tick(as_times(as_array(x, "x"), "x"), as_times(as_array(at, "at"), "at"))
+    tick = common_tick(as_times("x", as_array("x", x)), as_times("at", as_array("at", at)))
     if tick is None:
         raise ValueError(f"width can be a duration only if x and at are times, got {width!r}")
     unit, count = np.datetime_data(tick)

@@ -5,10 +5,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from torchitl.estimators._arguments import nats_per_unit, one_of, require, whole
-from torchitl.estimators._corrections import shannon_entropy
-from torchitl.estimators._symbols import Symbols, as_symbols, join
-from torchitl.estimators.discrete import as_paired_symbols
+from torchitl.estimators._arguments import as_integer, check_choice, nats_per_unit, require
+from torchitl.estimators._counts import count_entropy
+from torchitl.estimators._symbols import Symbols, as_paired_symbols, as_symbols, join
 
 Method = Literal["lz", "block", "conditional"]
 
@@ -27,7 +26,7 @@ def lz_complexity(x: Any) -> int:
     >>> lz_complexity("0001101001000101")
     6
     """
-    return _phrases(as_symbols(x, "x"))
+    return _phrases(as_symbols("x", x))
 
 
 def entropy_rate(
@@ -47,7 +46,7 @@ def entropy_rate(
     0.25
     """
     unit = nats_per_unit(base)
-    return _rate(as_symbols(x, "x"), method, block) / unit
+    return _rate(as_symbols("x", x), method, block) / unit
 
 
 def mutual_information_rate(
@@ -93,14 +92,14 @@ def mutual_information_rate(
 
 
 def _rate(symbols: Symbols, method: Method, block: int | None) -> float:
-    one_of(method, "method", "lz", "block", "conditional")
+    check_choice("method", method, "lz", "block", "conditional")
     length = len(symbols.codes)
     if method == "lz":
         if block is not None:
             raise ValueError(f"block={block!r} needs method='block' or method='conditional'")
         constant = symbols.codes.min() == symbols.codes.max()
         return 0.0 if constant else _phrases(symbols) * math.log(length) / length
-    block = whole(block, "block")
+    block = as_integer("block", block)
     if block > length:
         raise ValueError(f"block must not exceed the length of x, got {block} and N={length}")
     entropy = _block_entropy(symbols, block)
@@ -125,5 +124,4 @@ def _block_entropy(symbols: Symbols, block: int) -> float:
         end = len(symbols.codes)
         symbols = join(symbols.part(0, end - shift), symbols.part(shift, end))
         length += shift
-    counts = symbols.counts()
-    return shannon_entropy(counts[counts > 0], None, symbols.size)
+    return count_entropy(symbols.counts())

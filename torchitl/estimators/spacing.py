@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from scipy.special import digamma
 
-from torchitl.estimators._arguments import nats_per_unit, whole
-from torchitl.estimators._arrays import as_scalars
-from torchitl.estimators._search import log_lengths
+from torchitl.estimators._arguments import as_fewer_than, as_seed, nats_per_unit
+from torchitl.estimators._samples import as_scalars
 from torchitl.estimators._ties import sorted_without_ties
+from torchitl.estimators._volumes import log_lengths
 
 
 def spacing_entropy(x: Any, *, m: int | None = None, base: float = math.e, seed: int = 0) -> float:
@@ -28,11 +28,10 @@ def spacing_entropy(x: Any, *, m: int | None = None, base: float = math.e, seed:
     >>> round(spacing_entropy(x), 1)
     1.4
     """
-    unit = nats_per_unit(base)
-    column = as_scalars(x, "x")[0]
-    ordered = sorted_without_ties(column, seed)
+    unit, seed = nats_per_unit(base), as_seed(seed)
+    ordered = sorted_without_ties(as_scalars("x", x)[0], seed)
     size = len(ordered)
-    m = round(size**0.25) if m is None else whole(m, "m", samples=size)
+    m = round(size**0.25) if m is None else as_fewer_than("m", m, size)
     if ordered[0] == ordered[-1]:
         return -math.inf
     gaps, rest = divmod(size - 1, m)

@@ -1,15 +1,10 @@
-"""Shannon entropy from counts, less the bias that a finite sample gives it."""
+"""Paninski's best upper bound: Shannon's entropy from about one sample a symbol."""
 
 import functools
 import math
-from typing import Literal
 
 import numpy as np
 from scipy import special
-
-from torchitl.estimators._arguments import one_of
-
-Correction = Literal["miller", "harris", "bub"] | None
 
 _MOST_FITTED = 11  # terms; those of larger counts stay Miller's
 _RARE = 30  # beyond this expected count, Miller's terms are as good as unbiased
@@ -17,30 +12,15 @@ _MESH = 200
 _MOST_SYMBOLS = 20  # for each sample; the terms of more unseen ones add up without bound
 
 
-def check_correction(correction: Correction, alpha: float = 1) -> None:
-    """Refuse an unknown correction, or one of an entropy that is not Shannon's."""
-    one_of(correction, "correction", None, "miller", "harris", "bub")
-    if correction is not None and alpha != 1:
-        raise ValueError(f"correction={correction!r} needs alpha=1, got alpha={alpha}")
-
-
-def shannon_entropy(counts: np.ndarray, correction: Correction, alphabet: float) -> float:
+def bub_entropy(counts: np.ndarray, alphabet: float) -> float:
     """The entropy of positive `counts`, drawn from `alphabet` possible symbols."""
     total = float(counts.sum())
-    if correction == "bub" and alphabet > 1:
-        alphabet = min(alphabet, _MOST_SYMBOLS * total)
-        fitted = _best_upper_bound_terms(total, alphabet)
-        rare = counts < len(fitted)
-        unseen = (alphabet - len(counts)) * fitted[0]
-        common = _miller_terms(counts[~rare], total).sum()
-        return float(unseen + fitted[counts[rare].astype(np.intp)].sum() + common)
-    shares = counts / total
-    entropy = 0.0 - float(counts @ np.log(shares, out=shares)) / total
-    if correction is not None:
-        entropy += (len(counts) - 1) / (2 * total)
-    if correction == "harris":
-        entropy += (float((total / counts).sum()) - 1) / (12 * total**2)
-    return entropy
+    alphabet = min(alphabet, _MOST_SYMBOLS * total)
+    fitted = _fitted_terms(total, alphabet)
+    rare = counts < len(fitted)
+    unseen = (alphabet - len(counts)) * fitted[0]
+    common = _miller_terms(counts[~rare], total).sum()
+    return float(unseen + fitted[counts[rare].astype(np.intp)].sum() + common)
 
 
 def _miller_terms(counts: np.ndarray, total: float) -> np.ndarray:
@@ -48,7 +28,7 @@ def _miller_terms(counts: np.ndarray, total: float) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=256)
-def _best_upper_bound_terms(total: float, alphabet: float) -> np.ndarray:
+def _fitted_terms(total: float, alphabet: float) -> np.ndarray:
     """What a symbol that was seen 0, 1, 2, ... times adds to the entropy (Paninski, 2003).
 
     The expected term is a Bernstein polynomial in the symbol's probability p. Fitting it to

@@ -1,0 +1,48 @@
+"""A hash table for 64-bit keys that lie too far apart to index an array."""
+
+import numpy as np
+
+from torchitl._jit import jit
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio scatters regular keys well
+
+
+@jit
+def number_keys(keys: np.ndarray, codes: np.ndarray) -> int:
+    """Number the distinct keys in order of appearance, and return how many there are."""
+    distinct = np.empty_like(keys)
+    done = size = 0
+    bits = 11
+    while done < len(keys):
+        slots = np.full(1 << bits, -1, np.int32)
+        _insert(distinct[:size], np.empty(size, np.int64), distinct, 0, slots, bits)
+        taken, size = _insert(keys[done:], codes[done:], distinct, size, slots, bits)
+        done += taken
+        bits = min(bits + 3, int(np.log2(len(keys))) + 3)  # room for every key at the most
+    return size
+
+
+@jit
+def _insert(
+    keys: np.ndarray,
+    codes: np.ndarray,
+    distinct: np.ndarray,
+    size: int,
+    slots: np.ndarray,
+    bits: int,
+) -> tuple[int, int]:
+    """Fill in `codes` until the hash table is a quarter full. Returns how many, and its size."""
+    shift, mask = np.uint64(64 - bits), np.uint64(len(slots) - 1)
+    for i in range(len(keys)):
+        key = keys[i]
+        slot = (key ^ (key >> np.uint64(29))) * _GOLDEN >> shift
+        while slots[slot] >= 0 and distinct[np.uint32(slots[slot])] != key:
+            slot = (slot + np.uint64(1)) & mask
+        if slots[slot] < 0:
+            if 4 * size >= len(slots):
+                return i, size
+            slots[slot] = size
+            distinct[size] = key
+            size += 1
+        codes[i] = slots[slot]
+    return len(keys), size
