@@ -14,6 +14,8 @@ from torchitl.estimators._ties import sorted_without_ties
 _NODES = 2048  # of the grid that the density is integrated on
 _MOST_MOMENTS = 12
 _NEWTON_STEPS = 50
+_MOST_CLUSTERS = 50
+_FLANK = 8  # spacings on each side of a gap, to judge its width by
 _BASIS = np.polynomial.legendre.legvander((2 * np.arange(_NODES) + 1) / _NODES - 1, _MOST_MOMENTS)
 
 
@@ -24,7 +26,8 @@ def maxent_entropy(
 
     Of all densities there with these moments, it has the greatest entropy. By default the Bayesian
     information criterion (BIC) picks how many moments, and whether they are those of x or of a
-    logarithm of it, which tames heavy and one-sided tails.
+    logarithm of it, which tames heavy and one-sided tails. Clusters that a wide gap sets apart are
+    then fitted one by one.
 
     Args:
         x: Samples, `(N,)`.
@@ -44,6 +47,23 @@ def maxent_entropy(
         return -math.inf
     if moments is not None:
         return _entropies(ordered, moments)[-1] / unit
+    clusters = _clusters(ordered)
+    shares = np.array([len(cluster) for cluster in clusters]) / len(ordered)
+    return float(shares @ ([*map(_best_entropy, clusters)] - np.log(shares))) / unit
+
+
+def _clusters(ordered: np.ndarray) -> list[np.ndarray]:
+    """Cut at the gaps that no one smooth density would leave."""
+    fewest = max(_FLANK + 1, len(ordered) // _MOST_CLUSTERS)
+    starts = np.arange(fewest, len(ordered) - fewest + 1)
+    below = ordered[starts - 1] - ordered[starts - 1 - _FLANK]
+    above = ordered[starts + _FLANK] - ordered[starts]
+    wide = ordered[starts] - ordered[starts - 1] > 2 * (below + above)  # by chance, 3^-16 are
+    starts = starts[wide & (below > 0) & (above > 0)]
+    return np.split(ordered, starts[np.diff(starts, prepend=0) >= fewest])
+
+
+def _best_entropy(ordered: np.ndarray) -> float:
     size = len(ordered)
     fits = [
         (entropy + log_stretch, count + extra)
@@ -52,7 +72,7 @@ def maxent_entropy(
     ]
     # A fitted density's entropy is also its negative log-likelihood per sample.
     entropy, parameters = min(fits, key=lambda fit: 2 * size * fit[0] + fit[1] * math.log(size))
-    return (entropy + parameters / (2 * size)) / unit  # undo what the fit gained by chance
+    return entropy + parameters / (2 * size)  # undo what the fit gained by chance
 
 
 def _views(ordered: np.ndarray) -> Iterator[tuple[np.ndarray, float, int]]:
