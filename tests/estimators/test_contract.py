@@ -153,7 +153,9 @@ def test_continuous_samples_must_be_real(f, bad):
 
 @pytest.mark.parametrize("f", [*INFORMATIONS, *DISCRETE[1:3], DISCRETE[-1]])
 def test_lengths_must_agree(f):
-    with pytest.raises(ValueError, match=r"x and y .* same number of samples, got (120 and 7|7 and 120)"):
+    with pytest.raises(
+        ValueError, match=r"x and y .* same number of samples, got (120 and 7|7 and 120)"
+    ):
         f(X, Y[:7])
 
 

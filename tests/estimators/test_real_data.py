@@ -13,6 +13,7 @@ import torch
 
 from tests.estimators.data import NORMAL_ENTROPY, normal, normal_information, normal_pair
 from torchitl import estimators as est
+from torchitl.estimators._copies import drop_copies
 
 X, Y, Z = normal(3, 3000, seed=1)
 BOOTSTRAP = np.random.default_rng(2).integers(3000, size=3000)
@@ -61,6 +62,41 @@ def test_a_small_bootstrap_counts_each_row_once(information):
     rows = np.sort(np.random.default_rng(0).integers(25, size=25))
     once = np.unique(rows)
     assert information(X[rows], Y[rows]) == information(X[once], Y[once])
+
+
+@informations
+@pytest.mark.parametrize(("r", "step"), [(0, 0.1), (0.6, 0.1), (0.6, 0.05), (0.95, 0.03)])
+def test_a_bootstrap_of_coarsely_rounded_pairs(information, r, step):
+    x, y = np.round(np.array(normal_pair(3000, r)) / step)[:, BOOTSTRAP]
+    assert information(x, y) == pytest.approx(normal_information(r), abs=0.08)
+
+
+@scalar_entropies
+@pytest.mark.parametrize("digits", [2, 3])
+def test_a_bootstrap_of_rounded_values(entropy, digits):
+    assert entropy(X.round(digits)[BOOTSTRAP]) == pytest.approx(NORMAL_ENTROPY, abs=0.07)
+
+
+@vector_entropies
+def test_a_join_of_rounded_vectors(entropy):
+    found = entropy(np.column_stack([X, Y]).round(1).repeat(3, axis=0))
+    assert found == pytest.approx(2 * NORMAL_ENTROPY, abs=0.1)
+
+
+ROUNDED_ONLY = {
+    "independent": np.round([X, Y], 1),
+    "coarse": np.round([2 * X, 2 * Y]),
+    "narrow": np.round([X, X + 0.04 * Y], 1)[:, :500],
+    "sum and difference": np.array([[1, 1], [1, -1]]) @ np.round([10 * X, 10 * Y]),
+    "often equal": np.round([X, np.where(Z > 0.5, X, Y)], 1)[:, :500],
+    "bfloat16": torch.tensor(X[None]).bfloat16().double().numpy(),
+    "differences": np.diff(100 + X.round(2).cumsum())[None],
+}
+
+
+@pytest.mark.parametrize("sample", ROUNDED_ONLY.values(), ids=ROUNDED_ONLY.keys())
+def test_rounding_alone_loses_no_row(sample):
+    assert drop_copies(sample).shape == sample.shape
 
 
 @informations
@@ -132,6 +168,12 @@ def test_errors_of_arithmetic_carry_no_information(information):
 def test_clusters_far_apart(entropy):
     found = entropy(np.column_stack([X + 1e4 * (Y > 0), Z]))
     assert found == pytest.approx(2 * NORMAL_ENTROPY + math.log(2), abs=0.08)
+
+
+@pytest.mark.parametrize("clusters", [2, 5])
+def test_maximum_entropy_of_clusters_far_apart(clusters):
+    found = est.maxent_entropy(X + 1e4 * (np.arange(3000) % clusters))
+    assert found == pytest.approx(NORMAL_ENTROPY + math.log(clusters), abs=0.05)
 
 
 @informations

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from torchitl.estimators._arguments import generator
-from torchitl.estimators._copies import counts_without_copies
+from torchitl.estimators._copies import drop_copied_values
 from torchitl.estimators._levels import (
     FEWEST_HEAPS,
     count_ties,
@@ -34,8 +34,7 @@ def sorted_without_ties(column: np.ndarray, seed: int) -> np.ndarray:
     ordered = np.sort(column)
     if not count_ties(ordered) or ordered[0] == ordered[-1]:
         return ordered
-    levels, counts = levels_of(ordered)
-    counts = counts_without_copies(levels, counts)
+    levels, counts = drop_copied_values(*levels_of(ordered))
     if counts.max() == 1:
         return levels
     spread = _spread(levels - exact_offset(levels), counts, generator(seed))
