@@ -61,3 +61,15 @@ def test_a_checkpoint_is_scored_at_its_own_width():
     fresh = runs.own_module()
     runs.trainer(KernelAnnealing(4, 0.5)).validate(fresh, runs.loader(), "last.ckpt", verbose=False)
     assert fresh.criterion.sigma == 0.5
+
+
+@pytest.mark.parametrize("from_checkpoint", [True, False])
+def test_a_run_that_goes_on_with_a_higher_limit_does_not_widen_again(from_checkpoint):
+    module, seen, trainer = runs.own_module(), [], runs.trainer(KernelAnnealing(4, 0.5))
+    trainer.fit(module, runs.loader())
+    trainer.save_checkpoint("last.ckpt")
+    module.criterion.register_forward_pre_hook(lambda loss, _: seen.append(loss.sigma))
+    trainer = runs.trainer(KernelAnnealing(4, 0.5)) if from_checkpoint else trainer
+    trainer.fit_loop.max_epochs = 4
+    trainer.fit(module, runs.loader(), ckpt_path="last.ckpt" if from_checkpoint else None)
+    assert seen == [0.5] * 16

@@ -1,6 +1,7 @@
 """A bandwidth that shrinks over the run."""
 
 import math
+import statistics
 from typing import Any
 
 import torch
@@ -63,7 +64,8 @@ class KernelAnnealing(Callback):
         self._sigma = state_dict["sigma"]
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._sigma = None  # until a checkpoint says otherwise
+        if stage != "fit" or trainer.global_step == 0:
+            self._sigma = None  # until a checkpoint says otherwise
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.steps is None and trainer.max_steps == -1 and trainer.max_epochs in (None, -1):
@@ -83,7 +85,11 @@ class KernelAnnealing(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        self._set(self.sigma_at(self._progress(trainer, batch_idx)))
+        sigma = self.sigma_at(self._progress(trainer, batch_idx))
+        if trainer.global_step and self._sigma is not None:
+            # A run that goes on with a higher limit must not turn back.
+            sigma = statistics.median([sigma, self._sigma, self.end])
+        self._set(sigma)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         name = f"kernel_sigma/{self.loss}" if isinstance(self.loss, str) else "kernel_sigma"
