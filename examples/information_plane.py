@@ -40,7 +40,7 @@ pixels, digits = (torch.tensor(each) for each in load_digits(return_X_y=True))
 images = pixels.float() / 16
 train, test = torch.randperm(len(digits)).tensor_split([1408])
 
-# In a fixed order every epoch ends on the same samples, so the paths show learning and not chance.
+# In a fixed order each epoch scores the same samples, so the paths show learning and not chance.
 loader = DataLoader(TensorDataset(images[train], digits[train]), batch_size=64)
 classifier, plane = Classifier(), InformationPlane(["first", "second", "third"], max_samples=256)
 pl.Trainer(

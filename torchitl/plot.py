@@ -127,8 +127,8 @@ def information_plane(
         >>> len(information_plane({"hidden": path}).get_legend().get_texts())
         1
     """
-    if not history:
-        raise ValueError("history holds no layers; train for an epoch first")
+    if not any(len(values["input_information"]) for values in history.values()):
+        raise ValueError("history holds no values; train for an epoch first")
     ax = _axes(ax)
     for name, values in history.items():
         across, up = values["input_information"], values["target_information"]

@@ -92,6 +92,8 @@ def main() -> None:
         baselines[f"MEELoss + {name}"] = "MEELoss"
     runs["nn.MSELoss, DataLoader"] = collated, nn.MSELoss, []
     runs["MEELoss, DataLoader"] = collated, torchitl.MEELoss, []
+    runs["MEELoss + BiasCorrection, DataLoader"] = collated, torchitl.MEELoss, [BiasCorrection]
+    baselines["MEELoss + BiasCorrection, DataLoader"] = "MEELoss, DataLoader"
 
     turn, round_over = threading.Lock(), threading.Barrier(len(runs))
     with ThreadPoolExecutor(len(runs)) as pool:

@@ -35,6 +35,12 @@ def samples(count=256, outputs=1):
     return x, 0.3 * x[:, :1] + OFFSET * torch.arange(1, outputs + 1) + noise
 
 
+def sorted_samples(count=256):
+    x, y = samples(count)
+    order = y[:, 0].argsort()
+    return x[order], y[order]
+
+
 def loader(*tensors, batch_size=32):
     return DataLoader(TensorDataset(*tensors or samples()), batch_size)
 
@@ -94,7 +100,7 @@ def logged(trainer):
 
 
 def hooks(module: nn.Module):
-    return sum(len(each._forward_hooks) + len(each._state_dict_hooks) for each in module.modules())
+    return sum(len(each._forward_hooks) + len(each._forward_pre_hooks) for each in module.modules())
 
 
 def same_weights(first, second):

@@ -35,6 +35,7 @@ def check_run(trainer, module, tolerance=0.1):
     assert all(trainer.callback_metrics[name].isfinite() for name in LOGGED)
     assert trainer.callback_metrics["kernel_sigma"] == 0.5
     assert runs.hooks(module) == 0
+    assert "save_checkpoint" not in vars(trainer)
 
 
 @pytest.mark.parametrize("own", [True, False])
@@ -144,11 +145,14 @@ def test_the_monitors_change_neither_weights_nor_random_numbers_and_add_no_forwa
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-def test_bias_correction_adds_no_forward_pass():
-    module, calls = runs.own_module(), []
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("lr", [1e-3, 0.1])
+def test_bias_correction_adds_no_forward_pass(shuffle, lr):
+    module, calls = runs.own_module(loss=torchitl.MEELoss(), lr=lr), []
     module.model.register_forward_hook(lambda *_: calls.append(1))
-    runs.trainer(BiasCorrection()).fit(module, runs.loader())
-    assert len(calls) == 16
+    loader = torch.utils.data.DataLoader(runs.loader().dataset, 32, shuffle=shuffle)
+    runs.trainer(BiasCorrection(), max_epochs=10).fit(module, loader)
+    assert len(calls) == 80
 
 
 @pytest.mark.parametrize("saving", [{}, {"every_n_train_steps": 8}], ids=str)
@@ -229,19 +233,19 @@ def test_a_copy_of_the_model_holds_no_trainer():
 
 def test_memory_does_not_grow_with_the_epoch():
     def count(trainer, *_):
-        if trainer.global_step in (40, 100):
+        if trainer.global_step in (260, 320):
             gc.collect()
             sizes.append(
                 sum(each.numel() for each in gc.get_objects() if type(each) is torch.Tensor)
             )
 
     sizes, batch = [], runs.samples(256)
-    endless = (batch for _ in range(101))
+    endless = (batch for _ in range(321))
     trainer = runs.trainer(
         *runs.all_callbacks(), LambdaCallback(on_train_batch_end=count), max_epochs=1
     )
     trainer.fit(regressor(), endless)
-    assert sizes[1] <= sizes[0]
+    assert sizes[1] <= sizes[0] + 1024  # the batch of the step at hand may be held
 
 
 def two_losses():
@@ -305,6 +309,7 @@ def test_annealing_needs_a_run_that_ends():
         (lambda: KernelAnnealing(1, 0), "end must be positive"),
         (lambda: KernelAnnealing(2, 1, steps=1.5), "steps must be a whole number"),
         (lambda: ForceMonitor(max_samples=0), "max_samples must be at least 1"),
+        (lambda: InformationPlane(3), "layers must be one or more names.*got 3"),
         (lambda: InformationPlane([]), "layers must be one or more names"),
         (lambda: InformationPlane(["a"], sigma="scott"), "sigma must be one of the rules"),
     ],

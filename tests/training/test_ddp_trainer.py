@@ -50,12 +50,22 @@ def work(rank, folder):
     results["global batch"] = module.model.state_dict(), runs.logged(trainer)
 
     # The ranks' labels are 2 apart, so a rank that centred its own errors would be off by 1.
-    saver = pl.callbacks.ModelCheckpoint(folder, "step", every_n_train_steps=5)
+    saver = pl.callbacks.ModelCheckpoint(
+        folder, "step", every_n_train_steps=5, save_weights_only=True
+    )
     module = runs.own_module()
     trainer = two_ranks(*runs.all_callbacks(), saver, use_distributed_sampler=False)
     shifted = runs.loader(own[0], own[1] + (1 if rank else -1))
     trainer.fit(module, shifted)
     results["callbacks"] = module.state_dict(), runs.logged(trainer), runs.hooks(module)
+
+    # Rank 0 has the lower half of the sorted targets.
+    module, trainer = (
+        runs.own_module(lr=1e-2),
+        two_ranks(BiasCorrection(), use_distributed_sampler=False),
+    )
+    trainer.fit(module, runs.loader(*(each.chunk(2)[rank] for each in runs.sorted_samples())))
+    results["sorted"] = runs.mean_error(module)
 
     collection = MetricCollection(
         [metrics.CSDivergence(0.5), metrics.MutualInformation(0.5), metrics.ErrorEntropy(0.5)]
@@ -94,6 +104,7 @@ def test_two_ranks_agree_with_one(tmp_path):
     assert runs.mean_error(module, checkpoint=tmp_path / "step.ckpt") < 0.1
     assert logged["forces/entropy"] > 1.2  # of two peaks; either rank's alone is about 0.7
     assert hooks == 0
+    assert all(results["sorted"] < 1e-4 for results in ranks)
 
     first, second = x[:50, :2].double(), x[50:100, :2].double()
     for results in ranks:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import torchitl
 from tests import dense
@@ -88,8 +88,11 @@ def test_the_plane_is_that_of_the_epochs_last_samples(labels):
     model = nn.Sequential(nn.Linear(3, 6), nn.ReLU(inplace=True), nn.Linear(6, 1))
     plane = InformationPlane(["model.0"], sigma=0.8, max_samples=50)
     trainer = runs.trainer(plane)
-    trainer.fit(runs.own_module(model, lr=0), runs.loader(x, y))
+    module, seen = runs.own_module(model, lr=0), []
+    module.on_train_batch_start = lambda batch, _: seen.append(batch)
+    trainer.fit(module, DataLoader(TensorDataset(x, y), 32, shuffle=True))
 
+    x, y = map(torch.cat, zip(*seen, strict=True))
     of_x, of_t = gram(x[-50:], 0.8), gram(model[0](x[-50:]), 0.8)
     of_y = (y[-50:] == y[-50:].T).numpy() if labels else gram(y[-50:], 0.8)
     expected = {
@@ -99,8 +102,18 @@ def test_the_plane_is_that_of_the_epochs_last_samples(labels):
     }
     assert plane.history["model.0"]["epoch"] == [0, 1]
     for key, value in expected.items():
-        assert plane.history["model.0"][key] == pytest.approx([value] * 2, abs=2e-4)
+        assert plane.history["model.0"][key][-1] == pytest.approx(value, abs=2e-4)
         assert trainer.callback_metrics[f"plane/model.0/{key}"] == pytest.approx(value, abs=2e-4)
+
+
+@pytest.mark.parametrize(("batch_size", "is_stream"), [(1, False), (16, True), (400, False)])
+def test_the_plane_sees_every_class_of_sorted_data(batch_size, is_stream):
+    labels = torch.arange(1024) // 256
+    module = runs.own_module(nn.Sequential(nn.Identity(), nn.Linear(1, 1)), lr=0)
+    batches = runs.loader(100.0 * labels[:, None], labels[:, None], batch_size=batch_size)
+    plane = InformationPlane("model.0", sigma=1.0)
+    runs.trainer(plane, max_epochs=1).fit(module, (b for b in batches) if is_stream else batches)
+    assert plane.history["model.0"]["target_information"] == pytest.approx([math.log(4)], abs=0.03)
 
 
 def test_the_plane_takes_dicts_of_sequences_and_layers_that_return_tuples():

@@ -6,6 +6,7 @@ from scipy.stats import norm
 
 from tests import dense
 from torchitl import plot
+from torchitl.lightning import InformationPlane
 
 
 @pytest.fixture
@@ -56,5 +57,5 @@ def test_bad_input_is_named(ax):
         plot.potential_field(torch.zeros(5, 3), 1.0, ax=ax)
     with pytest.raises(ValueError, match="errors must hold finite samples"):
         plot.error_density([np.nan], ax=ax)
-    with pytest.raises(ValueError, match="history holds no layers"):
-        plot.information_plane({}, ax=ax)
+    with pytest.raises(ValueError, match="history holds no values"):
+        plot.information_plane(InformationPlane("hidden").history, ax=ax)

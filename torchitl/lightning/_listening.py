@@ -1,21 +1,43 @@
 """Hearing what passes through a module in training, with no extra forward pass."""
 
-import functools
 import warnings
-from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from torchitl._inputs import paired
 from torchitl.lightning._arguments import check_choice, find_loss, is_compiled
 from torchitl.lightning._packages import Callback, LightningModule, Trainer
 from torchitl.nn import CorrentropyLoss, ErrorEntropyLoss, MEELoss
-from torchitl.nn.error import paired_share
 
-ERROR_LOSSES = (MEELoss, ErrorEntropyLoss, CorrentropyLoss)
-_GOLDEN_RATIO = (5**0.5 - 1) / 2
+_ERROR_LOSSES = (MEELoss, ErrorEntropyLoss, CorrentropyLoss)
+
+
+class Call(NamedTuple):
+    """One call of a loss."""
+
+    errors: Tensor
+    target: Tensor
+    trains: bool  # whether a gradient can flow through it
+
+
+def read_call(args: tuple, kwargs: dict) -> Call:
+    named = (kwargs[name] for name in ("input", "target") if name in kwargs)
+    given = (*args, *named)
+    if len(given) < 2:
+        raise TypeError("the callback needs a loss that is called as loss(input, target)")
+    input, target = given[:2]
+    if input.numel():  # a rank's share of a global batch may be empty
+        input, target = paired(input=input, target=target)
+    errors = target - input
+    return Call(errors, target, errors.requires_grad)
+
+
+def detached_call(args: tuple, kwargs: dict, output: Any) -> Call:
+    errors, target, trains = read_call(args, kwargs)
+    return Call(errors.detach(), target.detach(), trains)
 
 
 class Tap:
@@ -35,49 +57,6 @@ class Tap:
     def close(self) -> list[Any]:
         heard, self.heard, self.is_open = self.heard, [], False
         return heard
-
-
-class Recent:
-    """The latest batches that together hold `limit` samples, along the first axis."""
-
-    def __init__(self, limit: int) -> None:
-        self.limit, self.count = limit, 0
-        self.batches: deque[tuple[Tensor, ...]] = deque()
-
-    def add(self, *tensors: Tensor) -> None:
-        self.batches.append(tensors)
-        self.count += len(tensors[0])
-        while self.count - len(self.batches[0][0]) >= self.limit:
-            self.count -= len(self.batches.popleft()[0])
-
-    def clear(self) -> None:
-        self.batches.clear()
-        self.count = 0
-
-
-def thinned(rows: Tensor, limit: int) -> Tensor:
-    """At most `limit` rows. They follow no period of the data, and draw no random number."""
-    if len(rows) <= limit:
-        return rows
-    steps = torch.arange(limit, dtype=torch.float64)
-    places = (steps + steps * _GOLDEN_RATIO % 1) * (len(rows) / limit)
-    return rows[places.long().to(rows.device)]
-
-
-def scattered(rows: Tensor) -> Tensor:
-    """The rows in an order in which every stretch stands for them all. It is not random."""
-    return rows[_scattered_order(len(rows))]
-
-
-@functools.lru_cache(maxsize=4)
-def _scattered_order(count: int) -> Tensor:
-    return (torch.arange(count, dtype=torch.float64) * _GOLDEN_RATIO % 1).argsort()
-
-
-def newest_of_ranks(ranks: list[Tensor], limit: int) -> Tensor:
-    """The last rows of the ranks' tensors, interleaved so that the newest still come last."""
-    ages = torch.cat([torch.arange(1 - len(rows), 1) / max(len(rows), 1) for rows in ranks])
-    return torch.cat(ranks)[ages.argsort(stable=True)[-limit:]]
 
 
 class ListeningCallback(Callback):
@@ -122,9 +101,9 @@ class ErrorCallback(ListeningCallback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
-        self._loss = find_loss(pl_module, self.loss, ERROR_LOSSES, type(self).__name__)
-        self._calls = self._tap(self._loss, _call)
-        self._evaluated: list[_Call] = []
+        self._loss = find_loss(pl_module, self.loss, _ERROR_LOSSES, type(self).__name__)
+        self._calls = self._tap(self._loss, detached_call)
+        self._evaluated: list[Call] = []
         self._has_listened = self._has_heard = False
 
     def on_train_batch_start(
@@ -140,8 +119,9 @@ class ErrorCallback(ListeningCallback):
         self._has_heard = self._has_heard or bool(calls)
         # Beside the calls that train there may be others, such as a baseline for the log.
         chosen = [call for call in calls if call.trains] or calls
-        if errors := [call.errors for call in chosen if call.errors.numel()]:
-            self._hear(errors)
+        chosen = [call for call in chosen if call.errors.numel()]
+        if chosen:
+            self._hear(chosen)
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
@@ -158,8 +138,8 @@ class ErrorCallback(ListeningCallback):
         if self._has_listened and not self._has_heard:
             warnings.warn(self._silence(), stacklevel=1)
 
-    def _hear(self, calls: list[Tensor]) -> None:
-        """Takes the errors of each call of the loss in one step."""
+    def _hear(self, calls: list[Call]) -> None:
+        """Takes the calls of the loss in one step."""
         raise NotImplementedError
 
     def _silence(self) -> str:
@@ -167,26 +147,3 @@ class ErrorCallback(ListeningCallback):
             f"{type(self).__name__} listens to a {type(self._loss).__name__} that training_step "
             "did not call; call it as loss(prediction, target), and not through .forward"
         )
-
-
-def errors_of_call(args: tuple, kwargs: dict) -> Tensor:
-    """`target - input`, from the arguments of a loss."""
-    named = (kwargs[name] for name in ("input", "target") if name in kwargs)
-    tensors = (*args, *named)[:2]
-    if len(tensors) < 2:
-        raise TypeError("the callback needs a loss that is called as loss(input, target)")
-    input, target = paired_share(*tensors)
-    return target - input
-
-
-class _Call(NamedTuple):
-    errors: Tensor
-    trains: bool
-
-
-def _call(args: tuple, kwargs: dict, output: Any) -> _Call:
-    with torch.no_grad():
-        errors = errors_of_call(args, kwargs)
-    given = (*args, *kwargs.values())
-    trains = any(isinstance(each, Tensor) and each.requires_grad for each in given)
-    return _Call(errors, trains and torch.is_grad_enabled())

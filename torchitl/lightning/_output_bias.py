@@ -4,14 +4,37 @@ The order of a model's attributes does not tell: a head may be defined first, an
 reshaped, scaled back to the target's units, or squashed by a function that is no module.
 """
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from torchitl.lightning._listening import read_call
+
 _TOLERANCE = 0.03  # of a gradient in bfloat16
+
+
+class _Eager:
+    """Switches `torch.compile` off. Unlike `set_stance`, several users may leave in any order."""
+
+    def __init__(self) -> None:
+        self.users, self.stance = 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        if not self.users:
+            self.stance.enter_context(torch.compiler.set_stance("force_eager"))
+        self.users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        self.users -= 1
+        if not self.users:
+            self.stance.close()
+
+
+EAGER = _Eager()
 
 
 class OutputBias(NamedTuple):
@@ -26,20 +49,60 @@ class OutputBias(NamedTuple):
 
     def rows(self, errors: Tensor) -> Tensor:
         """(N, K)."""
-        moved = errors if self.axis is None else errors.movedim(self.axis, -1)
-        return moved.reshape(-1, len(self.slope))
-
-    def acts_like(self, other: "OutputBias") -> bool:
-        same_place = self.layer is other.layer and self.axis == other.axis
-        return same_place and self.slope.allclose(other.slope, _TOLERANCE, 0)
+        return _rows(errors, self.axis, len(self.slope))
 
 
-def has_bias(module: nn.Module) -> bool:
+def _has_bias(module: nn.Module) -> bool:
     bias = getattr(module, "bias", None)
     return isinstance(bias, nn.Parameter) and bias.requires_grad
 
 
-class OutputRecorder:
+class OutputSearch:
+    """Looks for the bias behind each call of a loss that trains, from `start` to `stop`."""
+
+    def __init__(
+        self, loss: nn.Module, layers: Iterable[tuple[str, nn.Module]], on_found: Callable[[], None]
+    ) -> None:
+        self.loss, self.on_found = loss, on_found
+        self.candidates = [(name, layer) for name, layer in layers if _has_bias(layer)]
+        self.output: OutputBias | None = None  # the first one found
+        self.moved: list[bool] = []  # for each call, whether `output` moves its errors
+        self._hooks = contextlib.ExitStack()
+
+    def start(self) -> None:
+        self.stop()
+        recorder = _OutputRecorder(self.candidates)
+        self.moved = []
+
+        def examine(loss: nn.Module, args: tuple, kwargs: dict, value: Any) -> None:
+            errors, _, trains = read_call(args, kwargs)
+            if trains and errors.numel():
+                found = recorder.find_bias(errors)
+                self.moved.append(found is not None and self._adopt(found))
+
+        self._hooks.enter_context(EAGER)  # a compiled graph has no layers
+        self._hooks.enter_context(self.loss.register_forward_hook(examine, with_kwargs=True))
+        for _, layer in self.candidates:
+            self._hooks.enter_context(layer.register_forward_hook(recorder))
+
+    def stop(self) -> None:
+        self._hooks.close()
+
+    def _adopt(self, found: OutputBias) -> bool:
+        """Whether this bias acts as the first one found does."""
+        if self.output is None:
+            self.output = found
+            self.on_found()
+        if found.layer is not self.output.layer:
+            raise ValueError(
+                f"BiasCorrection found the output layers {self.output.name!r} and {found.name!r} "
+                "behind one loss; give each its own callback, with layer=<name>"
+            )
+        same_slope = found.slope.allclose(self.output.slope, _TOLERANCE, 0)
+        return same_slope and found.axis == self.output.axis
+
+
+class _OutputRecorder:
     """A forward hook that notes where each layer's outputs enter the graph."""
 
     def __init__(self, layers: Iterable[tuple[str, nn.Module]]) -> None:
@@ -65,11 +128,15 @@ class OutputRecorder:
         return None
 
 
+def _rows(errors: Tensor, axis: int | None, outputs: int) -> Tensor:
+    return (errors if axis is None else errors.movedim(axis, -1)).reshape(-1, outputs)
+
+
 def _slope(
     errors: Tensor, axis: int | None, bias: Tensor, edges: list[GradientEdge]
 ) -> Tensor | None:
     size = bias.numel()
-    rows = (errors if axis is None else errors.movedim(axis, -1)).reshape(-1, size)
+    rows = _rows(errors, axis, size)
     scale = 2.0 ** -(len(rows).bit_length() // 2)  # keeps terms and sum within float16's range
 
     def response(weights: Tensor) -> Tensor | None:

@@ -2,30 +2,28 @@
 
 import contextlib
 import itertools
-import math
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from torchitl._order import quartile, sort_values
 from torchitl.lightning._arguments import check_choice, find_module
-from torchitl.lightning._listening import (
-    ErrorCallback,
+from torchitl.lightning._centre import recent_centre
+from torchitl.lightning._listening import Call, ErrorCallback
+from torchitl.lightning._output_bias import OutputBias, OutputSearch
+from torchitl.lightning._packages import PACKAGES, LightningModule, Trainer
+from torchitl.lightning._replay import Replay, Step, copied
+from torchitl.lightning._samples import (
     Recent,
-    errors_of_call,
+    from_all_ranks,
     newest_of_ranks,
     scattered,
+    shuffles,
     thinned,
 )
-from torchitl.lightning._output_bias import OutputBias, OutputRecorder, has_bias
-from torchitl.lightning._packages import PACKAGES, LightningModule, Trainer
-from torchitl.lightning._ranks import from_all_ranks
 
 _LONGEST_WINDOW = 4096
-_SHORTEST_WINDOW = 64
 _CARRIED = 128  # samples that outlive a correction, in case the next one comes a few samples later
-_AGREEMENT = 1.5  # in standard errors
 _WEIGHT_AVERAGING = tuple(
     getattr(package.callbacks, name)
     for package in PACKAGES
@@ -33,24 +31,11 @@ _WEIGHT_AVERAGING = tuple(
 )
 
 
-class _Eager:
-    """Switches `torch.compile` off. Unlike `set_stance`, several users may leave in any order."""
+class _Samples(NamedTuple):
+    """For each sample, the bias that makes its error 0. Unlike errors, it outlasts a correction."""
 
-    def __init__(self) -> None:
-        self.users, self.stance = 0, contextlib.ExitStack()
-
-    def __enter__(self) -> None:
-        if not self.users:
-            self.stance.enter_context(torch.compiler.set_stance("force_eager"))
-        self.users += 1
-
-    def __exit__(self, *exception: object) -> None:
-        self.users -= 1
-        if not self.users:
-            self.stance.close()
-
-
-_EAGER = _Eager()
+    biases: Tensor  # (N, K), the newest last
+    simultaneous: int  # the most that came from the same weights
 
 
 class BiasCorrection(ErrorCallback):
@@ -59,8 +44,10 @@ class BiasCorrection(ErrorCallback):
         bias ← bias + statistic(target - prediction)
 
     `ErrorEntropyLoss` needs this, as an entropy cannot see an offset. The shift is in place for
-    every validation, in every checkpoint and in the final model. It costs no forward pass: it uses
-    the errors of the latest steps of all ranks, as far back as the offset has not drifted.
+    every validation, in every checkpoint and in the final model. It uses the errors of the latest
+    steps of all ranks, as far back as the offset has not drifted, which costs no forward pass.
+    Where an unshuffled loader makes the errors depend on their place in the epoch, as in a time
+    series, it scores up to 256 of the epoch's batches again.
 
     Args:
         layer: The output layer, or its name in `named_modules()`. By default it is found in the
@@ -88,9 +75,9 @@ class BiasCorrection(ErrorCallback):
         if statistic not in ("mean", "median"):
             raise ValueError(f"statistic must be 'mean' or 'median', got {statistic!r}")
         self.layer, self.statistic = layer, statistic
-        self._evidence = _Evidence(statistic)
-        self._search: contextlib.ExitStack | None = None
-        self._moved: list[bool] = []  # for each call of the loss in a step, whether by this bias
+        self._carried: Tensor | None = None
+        self._kept: tuple[int, Any] | None = None  # this step's index and batch, for the replay
+        self._is_ordered = False
         self._is_due = False  # the same on all ranks, unlike what they have heard
 
     @property
@@ -99,15 +86,17 @@ class BiasCorrection(ErrorCallback):
         return f"BiasCorrection{names or ''}"
 
     def state_dict(self) -> dict[str, Any]:
-        carried = self._evidence.carried
-        return {} if carried is None else {"recent": carried}
+        if self._carried is None:
+            return {}
+        return {"recent": self._carried, "is_ordered": self._is_ordered}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._evidence.carried = state_dict["recent"].cpu()
+        self._carried = state_dict["recent"].cpu()
+        self._is_ordered = state_dict.get("is_ordered", False)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            self._evidence = _Evidence(self.statistic)
+            self._carried, self._is_ordered = None, False
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
@@ -122,32 +111,38 @@ class BiasCorrection(ErrorCallback):
         else:
             name, chosen = find_module(pl_module, self.layer, "BiasCorrection's layer")
             layers = list(chosen.named_modules(prefix=name))
-        self._candidates = [(name, layer) for name, layer in layers if has_bias(layer)]
-        if not self._candidates:
+        self._search = OutputSearch(self._loss, layers, self._note_bias)
+        if not self._search.candidates:
             raise self._no_output_layer()
+        self._recent, self._replay = Recent(_LONGEST_WINDOW), Replay()
+        self._cleanups += [self._search.stop, self._replay.steps.clear]
+        self._correct_before_checkpoints(trainer)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        if self._evidence.output is None:
-            self._start_search()
+        if self._search.output is None:
+            self._search.start()
         self._note_bias()
+        # A step that takes a `dataloader_iter` has no batch here.
+        keeps = batch is not None and not shuffles(trainer) and self._replay.steps.wants(batch_idx)
+        self._kept = (batch_idx, copied(batch)) if keeps else None
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
         super().on_before_backward(trainer, pl_module, loss)
-        if self._moved and not any(self._moved):
+        if self._search.moved and not any(self._search.moved):
             raise self._no_output_layer()
         if pl_module.automatic_optimization:
-            self._end_search()
-            self._note_bias()
+            self._search.stop()
+            self._note_bias()  # L-BFGS changes it between the evaluations of one step
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._end_search()
+        self._search.stop()
         self._is_due = True
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
 
@@ -157,80 +152,89 @@ class BiasCorrection(ErrorCallback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._correct(trainer)
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        if self._correct(trainer) and (output := self._evidence.output):
-            # Lightning has already collected both states.
-            checkpoint["state_dict"][f"{output.name}.bias"] = output.bias.detach()
-            checkpoint["callbacks"][self.state_key] = self.state_dict()
-
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        # The other ranks may be gone, and the device or the step may be what failed.
+        with contextlib.suppress(Exception):
+            if self._is_due:
+                self._is_ordered = self._is_ordered or self._replay.shows_order()
+                own = self._own_samples(pl_module)
+                self._shift([own] if own else [])
         super().on_exception(trainer, pl_module, exception)
-        # The other ranks may be gone, and the device may be what failed.
-        with contextlib.suppress(RuntimeError):
-            self._evidence.apply([self._evidence.fresh()])
-
-    def _note_bias(self) -> None:
-        if output := self._evidence.output:
-            self._bias_in_step = output.bias.detach().clone()
-
-    def _hear(self, calls: list[Tensor]) -> None:
-        if not all(self._moved):
-            calls = list(itertools.compress(calls, self._moved))
-        if calls and (output := self._evidence.output):
-            parts = [output.rows(errors) for errors in calls]
-            rows = parts[0] if len(parts) == 1 else torch.cat(parts)
-            self._evidence.recent.add(thinned(rows, _LONGEST_WINDOW), self._bias_in_step)
-
-    def _correct(self, trainer: Trainer) -> bool:
-        was_due, self._is_due = self._is_due, False
-        if was_due:
-            self._evidence.apply(from_all_ranks(trainer, self._evidence.fresh()))
-        return was_due
-
-    def _start_search(self) -> None:
-        self._end_search()
-        recorder = OutputRecorder(self._candidates)
-        self._moved = []
-
-        def examine(loss: nn.Module, args: tuple, kwargs: dict, value: Any) -> None:
-            errors = errors_of_call(args, kwargs)
-            if errors.numel() and errors.requires_grad:
-                found = recorder.find_bias(errors)
-                self._moved.append(found is not None and found.acts_like(self._adopt(found)))
-
-        search = self._search = contextlib.ExitStack()
-        search.enter_context(_EAGER)  # a compiled graph has no layers
-        search.enter_context(self._loss.register_forward_hook(examine, with_kwargs=True))
-        for _, layer in self._candidates:
-            search.enter_context(layer.register_forward_hook(recorder))
-
-    def _adopt(self, found: OutputBias) -> OutputBias:
-        """The bias to correct, which is the first one found."""
-        output = self._evidence.output
-        if output is None:
-            output = self._evidence.output = found
-            self._note_bias()
-            self._cleanups.append(output.layer.register_state_dict_post_hook(self._evidence).remove)
-        elif found.layer is not output.layer:
-            raise ValueError(
-                f"BiasCorrection found the output layers {output.name!r} and {found.name!r} "
-                "behind one loss; give each its own callback, with layer=<name>"
-            )
-        return output
-
-    def _end_search(self) -> None:
-        if self._search is not None:
-            self._search.close()
-            self._search = None
 
     def _release(self) -> None:
-        self._end_search()
-        self._is_due = False
+        self._is_due, self._kept = False, None
         super()._release()
+
+    def _correct_before_checkpoints(self, trainer: Trainer) -> None:
+        """Not in `on_save_checkpoint`, which a checkpoint of weights only does not call."""
+        save = trainer.save_checkpoint
+
+        def correct_and_save(*args: Any, **kwargs: Any) -> None:
+            self._correct(trainer)
+            save(*args, **kwargs)
+
+        vars(trainer)["save_checkpoint"] = correct_and_save
+        self._cleanups.append(lambda: vars(trainer).pop("save_checkpoint", None))
+
+    def _note_bias(self) -> None:
+        if output := self._search.output:
+            self._bias_in_step = output.bias.detach().flatten().clone()
+
+    def _hear(self, calls: list[Call]) -> None:
+        if (output := self._search.output) and (own := self._own_calls(calls)):
+            biases = self._biases(output, own)
+            self._recent.add(biases)
+            if self._kept:
+                index, batch = self._kept
+                targets = _rows(output, [call.target for call in own])
+                self._replay.add(index, Step(batch, len(calls), targets, biases))
+
+    def _own_calls(self, calls: list[Call]) -> list[Call]:
+        """Without those on other heads."""
+        moved = self._search.moved
+        return calls if all(moved) else list(itertools.compress(calls, moved))
+
+    def _biases(self, output: OutputBias, calls: list[Call]) -> Tensor:
+        errors = _rows(output, [call.errors for call in calls])
+        return self._bias_in_step.addcdiv(errors, output.slope, value=-1)
+
+    def _correct(self, trainer: Trainer) -> None:
+        if self._is_due:
+            self._is_due = False
+            if not self._is_ordered:
+                self._is_ordered = any(from_all_ranks(trainer, self._replay.shows_order()))
+            self._shift(from_all_ranks(trainer, self._own_samples(trainer.lightning_module)))
+
+    def _own_samples(self, pl_module: LightningModule) -> _Samples | None:
+        """This rank's, since the last correction; or those of the whole epoch, scored again."""
+        # A batch's own order is not one of time, and must not look like drift.
+        steps = [scattered(biases) for (biases,) in self._recent.batches]
+        self._recent.clear()
+        if self._is_ordered and (output := self._search.output):
+            self._note_bias()
+            replayed = map(self._own_calls, self._replay.run(pl_module, self._loss))
+            if again := [self._biases(output, calls) for calls in replayed if calls]:
+                steps = [torch.cat(again)]
+        if not steps:
+            return None
+        biases = torch.cat(steps).cpu()
+        biases = biases[biases.isfinite().all(1)]
+        return _Samples(biases, max(map(len, steps))) if len(biases) else None
+
+    def _shift(self, ranks: list[_Samples]) -> None:
+        if not ranks or not (output := self._search.output):
+            return
+        simultaneous = sum(each.simultaneous for each in ranks)
+        limit = max(_LONGEST_WINDOW, simultaneous)
+        biases = newest_of_ranks([each.biases for each in ranks], limit)
+        if self._carried is not None and not self._is_ordered:
+            biases = torch.cat([self._carried, biases])
+        self._carried = biases[-_CARRIED:].clone()
+        centre = recent_centre(biases, self.statistic, simultaneous)
+        # Through `.data`, so that a checkpoint in mid-step does not spoil that step's graph.
+        output.bias.data.copy_(centre.view_as(output.bias))
 
     def _no_output_layer(self) -> ValueError:
         where = "the model" if self.layer is None else f"layer={self.layer!r}"
@@ -241,87 +245,6 @@ class BiasCorrection(ErrorCallback):
         )
 
 
-class _Samples(NamedTuple):
-    biases: Tensor  # (N, K), the newest last
-    per_step: int  # the most that one step gave
-
-
-class _Evidence:
-    """For each recent sample, the bias that would have made its error 0.
-
-    Unlike errors, these stay true when the bias changes. The object is also a `state_dict` hook
-    of the layer, since no callback is told of a checkpoint that holds weights only.
-    """
-
-    def __init__(self, statistic: str) -> None:
-        self.statistic = statistic
-        self.output: OutputBias | None = None
-        self.recent = Recent(_LONGEST_WINDOW)
-        self.carried: Tensor | None = None
-
-    def __call__(self, layer: nn.Module, state: dict, prefix: str, metadata: dict) -> None:
-        if self.output and (samples := self._pooled([self.fresh()])) is not None:
-            bias = self.output.bias
-            state[f"{prefix}bias"] = _recent_centre(samples, self.statistic).to(bias).view_as(bias)
-
-    def __reduce__(self) -> tuple:
-        return _Evidence, (self.statistic,)  # a copy of the model goes its own way
-
-    def fresh(self) -> _Samples | None:
-        """This rank's samples since the last correction."""
-        if self.output is None or not self.recent.batches:
-            return None
-        errors, biases = zip(*self.recent.batches, strict=True)
-        counts = torch.tensor([len(rows) for rows in errors])
-        before = torch.stack(biases).flatten(1).cpu().repeat_interleave(counts, 0)
-        # A batch's own order is not one of time, and must not look like drift.
-        rows = torch.cat([scattered(batch) for batch in errors])
-        samples = before - (rows / self.output.slope).cpu()
-        return _Samples(samples[samples.isfinite().all(1)], int(counts.max()))
-
-    def apply(self, ranks: list[_Samples | None]) -> None:
-        samples = self._pooled(ranks)
-        self.recent.clear()
-        if self.output and samples is not None:
-            self.carried = samples.biases[-_CARRIED:].clone()
-            # Through `.data`, so that a checkpoint in mid-step does not spoil that step's graph.
-            bias = self.output.bias.data
-            bias.copy_(_recent_centre(samples, self.statistic).view_as(bias))
-
-    def _pooled(self, ranks: list[_Samples | None]) -> _Samples | None:
-        heard = [samples for samples in ranks if samples is not None and len(samples.biases)]
-        if not heard:
-            return None
-        fresh = newest_of_ranks([samples.biases for samples in heard], _LONGEST_WINDOW)
-        biases = fresh if self.carried is None else torch.cat([self.carried, fresh])
-        return _Samples(biases, sum(samples.per_step for samples in heard))
-
-
-def _recent_centre(samples: _Samples, statistic: str) -> Tensor:
-    """Each column's centre, over the longest window at the end that agrees with all shorter ones.
-
-    A short window is noisy, and a long one lags while the other weights still move the offset.
-    This is the rule of intersecting confidence intervals.
-    """
-    count = len(samples.biases)
-    shortest = max(_SHORTEST_WINDOW, samples.per_step)  # nothing drifts within a step
-    doublings = max(round(math.log2(count / shortest)), 0)
-    sizes = [count >> halvings for halvings in range(doublings, -1, -1)]
-    columns = samples.biases.T.contiguous()
-    estimates = [_centre_and_error(columns[:, -size:], statistic) for size in sizes]
-    centres, errors = (torch.cat(each, 1) for each in zip(*estimates, strict=True))
-    low = (centres - _AGREEMENT * errors).cummax(1).values
-    high = (centres + _AGREEMENT * errors).cummin(1).values
-    longest = ((low <= high).sum(1, keepdim=True) - 1).clamp(min=0)
-    return centres.gather(1, longest).squeeze(1)
-
-
-def _centre_and_error(columns: Tensor, statistic: str) -> tuple[Tensor, Tensor]:
-    """The statistic of each row and its standard error, (K, 1)."""
-    root = math.sqrt(columns.shape[1])
-    if statistic == "mean":
-        std, mean = torch.std_mean(columns, 1, correction=0, keepdim=True)
-        return mean, std / root
-    ordered = sort_values(columns)
-    # For normal data the median's standard error is 0.93 interquartile ranges over √n.
-    return quartile(ordered, 2), (quartile(ordered, 3) - quartile(ordered, 1)) / root
+def _rows(output: OutputBias, tensors: list[Tensor]) -> Tensor:
+    parts = [output.rows(each) for each in tensors]
+    return thinned(parts[0] if len(parts) == 1 else torch.cat(parts), _LONGEST_WINDOW)

@@ -13,11 +13,10 @@ from torchitl.functional.error import ErrorScale, kernel_width, per_output
 from torchitl.kernels import log_kernel_field
 from torchitl.lightning._arguments import as_count
 from torchitl.lightning._figures import FigureSchedule
-from torchitl.lightning._listening import ErrorCallback, Recent, newest_of_ranks, thinned
+from torchitl.lightning._listening import Call, ErrorCallback
 from torchitl.lightning._packages import LightningModule, Trainer
-from torchitl.lightning._ranks import from_all_ranks
+from torchitl.lightning._samples import Recent, from_all_ranks, newest_of_ranks, thinned
 from torchitl.nn import CorrentropyLoss, ErrorEntropyLoss, MEELoss
-from torchitl.nn.error import reach_of_errors
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -84,9 +83,10 @@ class ForceMonitor(ErrorCallback):
         batches = [rows for (rows,) in self._recent.batches]
         self._recent.clear()
         own = (torch.cat(batches).cpu(), max(map(len, batches))) if batches else None
-        ranks = [each for each in from_all_ranks(trainer, own) if each is not None]
+        ranks = from_all_ranks(trainer, own)
         if not ranks:
             return
+        # The ranks may have ended on sequences of different lengths.
         alike = [each for each in ranks if each[0].shape[1] == ranks[0][0].shape[1]]
         rows, batch_sizes = zip(*alike, strict=True)
         errors = newest_of_ranks(list(rows), self.max_samples).to(pl_module.device)
@@ -103,10 +103,10 @@ class ForceMonitor(ErrorCallback):
         super().on_train_end(trainer, pl_module)
         self._figures.on_train_end(trainer, self._draw)
 
-    def _hear(self, calls: list[Tensor]) -> None:
+    def _hear(self, calls: list[Call]) -> None:
         axis = self._loss.output_dim if isinstance(self._loss, MEELoss) else -1
-        for errors in calls:
-            rows = per_output(errors, axis).T
+        for call in calls:
+            rows = per_output(call.errors, axis).T
             # The outputs may be the steps of sequences, whose length changes between batches.
             if self._recent.batches and self._recent.batches[-1][0].shape[1] != rows.shape[1]:
                 self._recent.clear()
@@ -139,12 +139,12 @@ class ForceMonitor(ErrorCallback):
         if isinstance(loss, MEELoss):
             width = kernel_width(errors.T, sigma, loss.width, ErrorScale.of(errors.T))
         else:
-            fallback = reach_of_errors if isinstance(loss, CorrentropyLoss) else "silverman"
-            width = resolve_sigma("sigma", fallback if sigma is None else sigma, [errors], [None])
-        widths = torch.as_tensor(width, dtype=errors.dtype, device=errors.device).detach()
-        if not isinstance(loss, MEELoss) and widths.ndim > 2:  # one for each set of a batch
-            widths = widths.flatten(0, -2).mean(0)
-        return widths.flatten().expand(errors.shape[1])
+            sigma = getattr(loss, "default_sigma", "silverman") if sigma is None else sigma
+            width = resolve_sigma("sigma", sigma, [errors], [None])
+            if isinstance(width, Tensor):  # there may be one for each set of a batch
+                width = width.flatten(0, -2).mean(0)
+        widths = torch.as_tensor(width, dtype=errors.dtype, device=errors.device)
+        return widths.detach().flatten().expand(errors.shape[1])
 
     def _draw(self, ax: "Axes") -> None:
         from torchitl import plot

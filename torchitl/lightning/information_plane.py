@@ -10,21 +10,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchitl import functional
-from torchitl._inputs import as_floats
 from torchitl.functional._means import as_alpha
-from torchitl.functional._sigma import Sigma, checked_sigma, resolve_sigma
+from torchitl.functional._sigma import Sigma, checked_sigma
 from torchitl.lightning._arguments import as_count, find_module
 from torchitl.lightning._figures import FigureSchedule
-from torchitl.lightning._listening import ListeningCallback, Recent, thinned
+from torchitl.lightning._layer_scores import LayerScores, layer_scores
+from torchitl.lightning._listening import ListeningCallback
 from torchitl.lightning._packages import LightningModule, Trainer
-from torchitl.lightning._ranks import from_all_ranks
+from torchitl.lightning._samples import Recent, Spread, from_all_ranks, shuffles, thinned
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_SCORES = ("entropy", "input_information", "target_information")
-_CLASS_DISTANCE = 16.0  # in widths, where the kernel between two classes is 0
+_SPREAD_BATCHES = 32
 
 
 class _UnheardError(ValueError):
@@ -39,7 +37,8 @@ class InformationPlane(ListeningCallback):
         plane/<layer>/target_information   S(T) + S(Y) - S(T, Y)
 
     S is the `matrix_entropy` in nats, at most log `max_samples`, of the epoch's last training
-    samples. Each sample is flattened, and a target of whole numbers is taken as class labels.
+    samples; or, unless the loader shuffles, of samples from all over the epoch. Each sample is
+    flattened, and a target of whole numbers is taken as class labels.
     `history` keeps the values for `plot.information_plane`, and TensorBoard gets that figure.
 
     Args:
@@ -71,7 +70,8 @@ class InformationPlane(ListeningCallback):
         prefix: str = "plane",
     ) -> None:
         super().__init__()
-        self.layers = list(dict.fromkeys([layers] if isinstance(layers, str) else layers))
+        is_many = isinstance(layers, Iterable) and not isinstance(layers, str)
+        self.layers: list[Any] = list(dict.fromkeys(layers if is_many else [layers]))
         if not self.layers or not all(isinstance(name, str) for name in self.layers):
             raise ValueError(f"layers must be one or more names of submodules, got {layers!r}")
         self.sigma, self.alpha = checked_sigma("sigma", sigma), as_alpha(alpha)
@@ -98,12 +98,12 @@ class InformationPlane(ListeningCallback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
         self._share = math.ceil(self.max_samples / trainer.world_size)
-        self._recent = Recent(self._share)
-        self._cleanups.append(self._recent.clear)
+        self._recent, self._spread = Recent(self._share), Spread[list[Tensor]]()
+        self._cleanups += [self._recent.clear, self._spread.clear]
         self._batch: list[Tensor] = []
         self._has_heard = False
         self._taps = {
-            name: self._tap(find_module(pl_module, name, "A layer of InformationPlane")[1], _output)
+            name: self._tap(find_module(pl_module, name, "InformationPlane's layer")[1], _output)
             for name in self.layers
         }
 
@@ -127,7 +127,7 @@ class InformationPlane(ListeningCallback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if self._batch:
-            self._keep_batch(pl_module)
+            self._keep_batch(trainer, pl_module, batch_idx)
         if trainer.is_last_batch:  # a run that resumes from this step never ends this epoch
             self._extend_history(trainer, pl_module)
 
@@ -135,7 +135,7 @@ class InformationPlane(ListeningCallback):
         self._extend_history(trainer, pl_module)
         for name, values in self.history.items():
             if values["epoch"][-1:] == [trainer.current_epoch]:
-                for key in _SCORES:
+                for key in LayerScores._fields:
                     pl_module.log(f"{self.prefix}/{name}/{key}", values[key][-1], sync_dist=True)
         self._figures.on_epoch_end(trainer, self._draw)
 
@@ -143,38 +143,50 @@ class InformationPlane(ListeningCallback):
         self._figures.on_train_end(trainer, self._draw)
 
     def _empty_history(self) -> dict[str, dict[str, list[float]]]:
-        return {name: {key: [] for key in ("epoch", *_SCORES)} for name in self.layers}
+        return {name: {key: [] for key in ("epoch", *LayerScores._fields)} for name in self.layers}
 
-    def _keep_batch(self, pl_module: LightningModule) -> None:
+    def _keep_batch(self, trainer: Trainer, pl_module: LightningModule, batch_idx: int) -> None:
         try:
-            self._recent.add(*(thinned(rows, self._share) for rows in self._variables()))
-            self._has_heard = True
+            variables = self._variables()
         except _UnheardError:
             # A step may be skipped, and so may a layer, as under stochastic depth.
             if not self._has_heard and not pl_module.automatic_optimization:
                 raise
+        else:
+            self._has_heard = True
+            if shuffles(trainer):
+                self._recent.add(*(thinned(rows, self._share) for rows in variables))
+            else:
+                limit = max(_SPREAD_BATCHES, math.ceil(self._share / len(variables[0])))
+                self._spread.add(batch_idx, self._batch_share(variables), limit)
         self._batch = []
         for tap in self._taps.values():
             tap.close()
 
+    def _batch_share(self, variables: list[Tensor]) -> list[Tensor]:
+        """Twice what each kept batch must give, as some may be small."""
+        count = math.ceil(2 * self._share / max(len(self._spread), 1))
+        return [thinned(rows, count) for rows in variables]
+
+    def _own_samples(self) -> list[Tensor]:
+        if not self._spread:
+            return [rows[-self._share :] for rows in _stacked(self._recent.batches)]
+        spread = _stacked(map(self._batch_share, self._spread.values()))
+        return [thinned(rows, self._share) for rows in spread]
+
     @torch.no_grad()
     def _extend_history(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        own = [rows[-self._share :].cpu() for rows in _stacked(self._recent.batches)]
+        own = [rows.cpu() for rows in self._own_samples()]
         self._recent.clear()
-        pooled = _stacked(variables for variables in from_all_ranks(trainer, own) if variables)
+        self._spread.clear()
+        pooled = _stacked(from_all_ranks(trainer, own or None))
         if not pooled:
             return
         x, y, *layers = (rows[: self.max_samples].to(pl_module.device) for rows in pooled)
-        x = self._in_widths(x)
-        y = self._in_widths(y) if y.is_floating_point() else _classes_far_apart(y)
-        of_x, of_y = self._entropy(x), self._entropy(y)
-        for values, outputs in zip(self.history.values(), layers, strict=True):
-            t = self._in_widths(outputs)
-            of_t = self._entropy(t)
-            values["epoch"].append(trainer.current_epoch)
-            values["entropy"].append(of_t)
-            values["input_information"].append(of_x + of_t - self._entropy(x, t))
-            values["target_information"].append(of_t + of_y - self._entropy(t, y))
+        scores = layer_scores(x, y, layers, self.sigma, self.alpha)
+        for values, new in zip(self.history.values(), scores, strict=True):
+            for key, value in {"epoch": trainer.current_epoch, **new._asdict()}.items():
+                values[key].append(value)
 
     def _variables(self) -> list[Tensor]:
         """This step's input, target and layers, each (n, d)."""
@@ -196,28 +208,22 @@ class InformationPlane(ListeningCallback):
         return [values.reshape(len(x), -1) for values in variables.values()]
 
     def _is_wanted(self, trainer: Trainer, batch_idx: int, batch_size: int) -> bool:
-        """The last batches of an epoch are copied; and the first, in case it is cut short."""
+        if not shuffles(trainer):
+            return self._spread.wants(batch_idx)
+        # The last batches of an epoch are copied; and the first, in case it is cut short.
         left = trainer.num_training_batches - batch_idx
         if trainer.max_steps != -1:
             steps_left = trainer.max_steps - trainer.global_step - 1
             left = min(left, steps_left * trainer.accumulate_grad_batches + 1)
-        is_stream = trainer.num_training_batches == math.inf
         # The very last batch may be small, so it is not counted on.
         is_late = (left - 2) * batch_size < self._share
-        return is_late or is_stream or self._recent.count < self._share
-
-    def _in_widths(self, samples: Tensor) -> Tensor:
-        """Centred and in units of σ, so that a joint kernel is that of the concatenation."""
-        (points,) = as_floats(samples)
-        return (points - points[0]) / resolve_sigma("sigma", self.sigma, [points], [None])
-
-    def _entropy(self, *variables: Tensor) -> float:
-        return functional.matrix_entropy(torch.cat(variables, 1), 1.0, alpha=self.alpha).item()
+        return is_late or self._recent.count < self._share
 
     def _draw(self, ax: "Axes") -> None:
         from torchitl import plot
 
-        plot.information_plane(self.history, ax=ax)
+        if any(values["epoch"] for values in self.history.values()):
+            plot.information_plane(self.history, ax=ax)
 
 
 def _output(args: tuple, kwargs: dict, output: Any) -> Tensor | None:
@@ -248,7 +254,3 @@ def _stacked(batches: Iterable[Sequence[Tensor]]) -> list[Tensor]:
         longest = max(rows.shape[1] for rows in parts)
         stacked.append(torch.cat([pad(rows, (0, longest - rows.shape[1])) for rows in parts]))
     return stacked
-
-
-def _classes_far_apart(labels: Tensor) -> Tensor:
-    return labels.unique(dim=0, return_inverse=True)[1][:, None] * _CLASS_DISTANCE

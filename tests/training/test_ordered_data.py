@@ -1,0 +1,115 @@
+"""BiasCorrection on loaders whose order means something."""
+
+import copy
+
+import pytest
+import torch
+from pytorch_lightning.callbacks import ModelCheckpoint
+from torch import nn
+from torchmetrics import MeanMetric
+
+import torchitl
+from tests.training import runs
+from torchitl.lightning import BiasCorrection, MEERegressor
+
+EXACT = 1e-4
+
+
+def time_series(count=1024):
+    t = torch.linspace(-1, 1, count)[:, None]
+    x = torch.cat([t, (40 * t).sin(), (40 * t).cos()], 1)
+    return x, runs.OFFSET + 2 * t + t**2 + 0.3 * x[:, 1:2] + 0.1 * torch.randn_like(t)
+
+
+@pytest.mark.parametrize("make_data", [time_series, runs.sorted_samples])
+@pytest.mark.parametrize("loss", [torchitl.ErrorEntropyLoss(1.0), torchitl.MEELoss()], ids=repr)
+@pytest.mark.parametrize("epochs", [1, 4])
+def test_the_final_model_is_centred_while_the_weights_chase_each_batch(make_data, loss, epochs):
+    module, data = MEERegressor(runs.network(), loss, lr=0.03), make_data()
+    runs.trainer(BiasCorrection(), max_epochs=epochs).fit(module, runs.loader(*data))
+    assert runs.mean_error(module, data) < EXACT
+
+
+def test_the_median_is_that_of_all_errors():
+    module, (x, y) = runs.own_module(lr=0.03), time_series(1001)
+    runs.trainer(BiasCorrection(statistic="median")).fit(module, runs.loader(x, y))
+    assert (y - module(x)).median().abs() < EXACT
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_checkpoints_in_mid_epoch_are_centred(tmp_path, weights_only):
+    saver = ModelCheckpoint(
+        tmp_path, "{step}", save_top_k=-1, save_weights_only=weights_only, every_n_train_steps=5
+    )
+    module, data = runs.own_module(lr=0.03), runs.sorted_samples()
+    runs.trainer(saver, BiasCorrection()).fit(module, runs.loader(*data))
+    for step in (10, 15):
+        assert runs.mean_error(module, data, tmp_path / f"step={step}.ckpt") < EXACT
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+def test_a_long_stream_is_centred_from_a_part_of_its_batches(batch_size):
+    module, (x, y), calls = runs.own_module(), time_series(700 * batch_size), []
+    module.model.register_forward_hook(lambda *_: calls.append(1))
+    stream = zip(x.split(batch_size), y.split(batch_size), strict=True)
+    runs.trainer(BiasCorrection(), max_epochs=1).fit(module, stream)
+    assert len(calls) == 700 + 256
+    assert runs.mean_error(module, (x, y)) < 0.02 * (y - module(x)).std()
+
+
+def test_an_order_that_only_the_errors_show_is_found_in_the_second_epoch():
+    x, model = torch.randn(1024, 3), nn.Linear(3, 1)
+    nn.init.constant_(model.weight, 50.0)
+    y = model(x).detach() + torch.linspace(0, 1, 1024)[:, None]
+    module = runs.own_module(model, lr=1e-4)
+    runs.trainer(BiasCorrection()).fit(module, runs.loader(x, y))
+    assert runs.mean_error(module, (x, y)) < EXACT
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_scoring_again_changes_nothing_but_the_bias(manual):
+    def training_step(batch, batch_idx):
+        module.log("index", float(batch_idx), on_epoch=True)
+        module.steps += 1
+        x, y = batch.pop("x"), batch["y"].sub_(1)
+        loss = module.criterion(module(x + 0.01 * torch.randn_like(x)), y)
+        module.mean.update(y)
+        if not manual:
+            return loss
+        module.optimizers().zero_grad()
+        module.manual_backward(loss)
+        module.optimizers().step()
+
+    results, (x, y) = [], runs.sorted_samples()
+    for callbacks in ([], [BiasCorrection()]):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
+        module, trainer = runs.own_module(model), runs.trainer(*callbacks, max_epochs=1)
+        module.training_step, module.automatic_optimization = training_step, not manual
+        module.steps, module.mean = 0, MeanMetric()
+        trainer.fit(module, ({"x": x, "y": y} for x, y in runs.loader(x, y)))
+        state = copy.deepcopy(model.state_dict())
+        del state["3.bias"]
+        counts = [module.steps, module.mean.update_count, *(m.training for m in model)]
+        results.append((state, counts, runs.logged(trainer), torch.rand(1)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert runs.mean_error(module.eval(), (x, y - 1)) < 0.01
+    assert runs.hooks(module) == 0
+
+
+def test_a_resumed_run_ends_as_the_unbroken_one(tmp_path):
+    modules = [runs.own_module(lr=0.03) for _ in range(2)]
+    for module, checkpoint in zip(modules, (None, tmp_path / "step=16.ckpt"), strict=True):
+        savers = [] if checkpoint else [ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)]
+        trainer = runs.trainer(BiasCorrection(), *savers, max_epochs=4)
+        trainer.fit(module, runs.loader(*runs.sorted_samples()), ckpt_path=checkpoint)
+    runs.same_weights(*modules)
+
+
+@pytest.mark.parametrize("setting", ["bf16-mixed", "compiled"])
+def test_it_scores_again_in_mixed_precision_and_under_compilation(setting):
+    module, data = MEERegressor(runs.network(), lr=0.03), runs.sorted_samples()
+    trainer = runs.trainer(BiasCorrection(), precision=32 if setting == "compiled" else setting)
+    run = torch.compile(module, backend="aot_eager") if setting == "compiled" else module
+    trainer.fit(run, runs.loader(*data), runs.loader(*data))
+    assert runs.mean_error(module, data) < 0.03
