@@ -5,6 +5,7 @@ metric therefore keeps its samples until `reset`. They are (n,), (n, d), or (...
 leading axes are samples. Keywords that are not listed go to `torchmetrics.Metric`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,11 +14,10 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from torchitl import functional
-from torchitl._inputs import check_tensor
+from torchitl._inputs import check_tensor, paired
 from torchitl.distributed import gather_objects
 from torchitl.functional._means import as_alpha
 from torchitl.functional._sigma import Sigma, checked_sigma
-from torchitl.nn.error import paired_share
 
 __all__ = ["CSDivergence", "ErrorEntropy", "MutualInformation", "RenyiEntropy"]
 
@@ -30,6 +30,7 @@ class _SampleMetric(Metric):
     is_differentiable = False
     full_state_update = False
     _variables: tuple[str, ...]
+    _measure: Callable[..., Tensor]  # of all samples of each variable
 
     def __init__(self, sigma: Sigma, **kwargs: Any) -> None:
         super().__init__(**{"dist_sync_fn": _gather_samples, **kwargs})
@@ -52,9 +53,6 @@ class _SampleMetric(Metric):
         if not all(len(state) for state in states):
             return torch.tensor(torch.nan, device=self.device)
         return self._measure(*map(dim_zero_cat, states))
-
-    def _measure(self, *samples: Tensor) -> Tensor:
-        raise NotImplementedError
 
     def _keep(self, **batches: Tensor) -> None:
         """Check all of them, and then add all of them."""
@@ -94,11 +92,12 @@ class ErrorEntropy(_SampleMetric):
         self.alpha = as_alpha(alpha)
 
     def update(self, preds: Tensor, target: Tensor) -> None:
-        preds, target = paired_share(preds, target)
-        self._keep(errors=target - preds)
+        if len(_rows("preds", preds)) or len(_rows("target", target)):  # a batch may be empty
+            preds, target = paired(preds=preds, target=target)
+            self._keep(errors=target - preds)
 
-    def _measure(self, *samples: Tensor) -> Tensor:
-        return functional.renyi_entropy(samples[0], self.sigma, alpha=self.alpha)
+    def _measure(self, errors: Tensor) -> Tensor:
+        return functional.renyi_entropy(errors, self.sigma, alpha=self.alpha)
 
 
 class RenyiEntropy(_SampleMetric):
@@ -123,8 +122,8 @@ class RenyiEntropy(_SampleMetric):
     def update(self, x: Tensor) -> None:
         self._keep(x=x)
 
-    def _measure(self, *samples: Tensor) -> Tensor:
-        return functional.renyi_entropy(samples[0], self.sigma, alpha=self.alpha)
+    def _measure(self, x: Tensor) -> Tensor:
+        return functional.renyi_entropy(x, self.sigma, alpha=self.alpha)
 
 
 class CSDivergence(_SampleMetric):
@@ -149,8 +148,7 @@ class CSDivergence(_SampleMetric):
     def update(self, x: Tensor, y: Tensor) -> None:
         self._keep(x=x, y=y)
 
-    def _measure(self, *samples: Tensor) -> Tensor:
-        x, y = samples
+    def _measure(self, x: Tensor, y: Tensor) -> Tensor:
         return functional.cs_divergence(x, y, self.sigma)
 
 
@@ -195,8 +193,7 @@ class MutualInformation(_SampleMetric):
             )
         self._keep(x=rows_x, y=rows_y)
 
-    def _measure(self, *samples: Tensor) -> Tensor:
-        x, y = samples
+    def _measure(self, x: Tensor, y: Tensor) -> Tensor:
         return functional.cs_mutual_information(
             x, y, self.sigma, sigma_y=self.sigma_y, discrete_y=self.discrete_y
         )

@@ -100,7 +100,7 @@ def test_bad_input_is_named_and_leaves_the_state_alone():
     with pytest.raises(ValueError, match="y has 3 dimensions, and had 1"):
         metric.update(torch.zeros(4, 2), torch.zeros(4, 3))
     assert len(metric.x) == len(metric.y) == 1
-    with pytest.raises(ValueError, match=r"\(4, 1\) and \(4,\)"):
+    with pytest.raises(ValueError, match=r"preds and target.*\(4, 1\) and \(4,\)"):
         ErrorEntropy().update(torch.zeros(4, 1), torch.zeros(4))
     with pytest.raises(ValueError, match="sigma must be positive"):
         CSDivergence(0)

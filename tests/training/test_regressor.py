@@ -64,7 +64,7 @@ def test_flat_targets_train_as_a_column_does(loss):
     [
         None,
         nn.HuberLoss(delta=0.3),
-        torchitl.MEELoss("silverman", tail=0.2),
+        torchitl.MEELoss("silverman", tail=0.2, reduction="sum"),
         torchitl.CorrentropyLoss(torch.tensor(2.0)),
         torchitl.ErrorEntropyLoss(nn.Parameter(torch.tensor(2.0))),
     ],

@@ -32,8 +32,8 @@ class KernelLoss(nn.Module):
 
     def extra_repr(self) -> str:
         settings = {**vars(self), **self._buffers, **self._parameters}
-        shown = (name for name in settings if not name.startswith("_") and name != "training")
         return ", ".join(
             f"{name}={value.tolist() if isinstance(value, Tensor) else value!r}"
-            for name, value in ((name, settings[name]) for name in shown)
+            for name, value in settings.items()
+            if not name.startswith("_") and name != "training"
         )

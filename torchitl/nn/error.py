@@ -1,5 +1,7 @@
 """Losses on the errors of a prediction."""
 
+from typing import Literal
+
 from torch import Tensor
 
 from torchitl import distributed
@@ -21,6 +23,9 @@ class MEELoss(KernelLoss):
     power it adds a Huber term, so that no error is out of reach, and their squared location, so
     that the offset is learned. See `functional.mee_loss` for the formula and the arguments.
 
+    `reduction="sum"` multiplies it by the number of elements, as with `nn.MSELoss`. There is no
+    `"none"`: an entropy belongs to the errors together, and no sample has a loss of its own.
+
     Like every loss here it takes `global_batch=True`, to train on the samples of all
     `torch.distributed` ranks together; see docs/distributed.md.
 
@@ -41,23 +46,27 @@ class MEELoss(KernelLoss):
         width: float = 0.3,
         tail: float = 0.5,
         output_dim: int | None = -1,
+        reduction: Literal["mean", "sum"] = "mean",
         global_batch: bool = False,
     ) -> None:
         super().__init__(global_batch)
         self._register_width("sigma", sigma, optional=True)
         _, self.width, self.tail = checked_settings(sigma, width, tail, output_dim)
-        self.output_dim = output_dim
+        _check_reduction(reduction)
+        self.output_dim, self.reduction = output_dim, reduction
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         axis = self.output_dim
-        if self.global_batch and self._spans_ranks():
+        if self._spans_ranks():
             # As rows of outputs, since even the length of a sequence may differ between ranks.
-            rows = [per_output(each, axis).T for each in paired_share(input, target)]
+            rows = [per_output(each, axis).T for each in _paired_share(input, target)]
             input, target = distributed.gather_each({"input": rows[0], "target": rows[1]}, {})
             axis = -1
-        return mee_loss(
+        loss = mee_loss(
             input, target, self.sigma, width=self.width, tail=self.tail, output_dim=axis
         )
+        _check_reduction(self.reduction)  # some libraries set it on a finished loss
+        return loss * input.numel() if self.reduction == "sum" else loss
 
 
 class ErrorEntropyLoss(KernelLoss):
@@ -82,7 +91,7 @@ class ErrorEntropyLoss(KernelLoss):
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         if self._spans_ranks():
-            predicted, wanted = paired_share(input, target)
+            predicted, wanted = _paired_share(input, target)
             entropy = distributed.quadratic_entropy(wanted - predicted, self.sigma)
         else:
             predicted, wanted = paired(input=input, target=target)
@@ -112,14 +121,29 @@ class CorrentropyLoss(KernelLoss):
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         if self._spans_ranks():
-            own = dict(zip(("input", "target"), paired_share(input, target), strict=True))
+            input, target = _paired_share(input, target)
+            own = {"input": input, "target": target}
             input, target = distributed.gather_each(own, dict.fromkeys(own, 0))
-        return correntropy_loss(
-            input, target, reach_of_errors if self.sigma is None else self.sigma
+        sigma = self.default_sigma if self.sigma is None else self.sigma
+        return correntropy_loss(input, target, sigma)
+
+    @staticmethod
+    def default_sigma(errors: Tensor) -> Tensor:
+        """Unlike a bandwidth rule it measures from 0, so an offset stays within reach."""
+        sizes = median_of_positive(errors.abs().flatten(0, -2).mT).mT
+        return (_WELSCH_WIDTH * MAD_TO_STD * sizes).masked_fill(sizes == 0, 1)
+
+
+def _check_reduction(reduction: str) -> None:
+    if reduction not in ("mean", "sum"):
+        raise ValueError(
+            f"reduction must be 'mean' or 'sum', got {reduction!r}. MEELoss compares the errors "
+            "with each other, so no sample has a loss of its own; to leave samples out, call it "
+            "as loss(input[mask], target[mask])"
         )
 
 
-def paired_share(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+def _paired_share(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """As `paired`, for one rank's share of a batch, which may be empty."""
     check_tensor("input", input)
     check_tensor("target", target)
@@ -127,9 +151,3 @@ def paired_share(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         return paired(input=input, target=target)
     dtype = paired(input=input.new_zeros(1), target=target.new_zeros(1))[0].dtype
     return input.to(dtype), target.to(dtype)
-
-
-def reach_of_errors(errors: Tensor) -> Tensor:
-    """Unlike a bandwidth rule it measures from 0, so an offset stays within reach."""
-    sizes = median_of_positive(errors.abs().flatten(0, -2).mT).mT
-    return (_WELSCH_WIDTH * MAD_TO_STD * sizes).masked_fill(sizes == 0, 1)
