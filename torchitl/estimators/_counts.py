@@ -23,7 +23,7 @@ def count_entropy(
     counts: np.ndarray, correction: Correction = None, alphabet: float = 0, alpha: float = 1
 ) -> float:
     """The entropy of `counts`, in nats. Only `"bub"` reads the number of possible symbols."""
-    if not counts.all():
+    if counts.min() == 0:
         counts = counts[counts > 0]
     if correction == "bub" and alphabet > 1:
         return bub_entropy(counts, alphabet)

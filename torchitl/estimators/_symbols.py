@@ -8,6 +8,7 @@ import numpy as np
 from torchitl._jit import jit
 from torchitl.estimators._arrays import as_columns, check_finite, check_paired
 from torchitl.estimators._hashing import number_keys
+from torchitl.estimators._levels import count_ties
 
 _PROBES = 2048  # values that tell how varied a long column is
 
@@ -98,13 +99,14 @@ def _encode_rows(name: str, columns: list[np.ndarray]) -> Symbols:
 
 
 def _sorts_faster(column: np.ndarray) -> bool:
-    """Whether these numbers are too varied for a hash table in the cache, and too far apart."""
+    """Whether these numbers lie far apart, and are very few or too varied for the cache."""
     if column.dtype.kind not in "iuf" or len(column) < 16 * _PROBES:
         return False
     probes = np.sort(column[:: len(column) // _PROBES])
     if column.dtype.kind != "f" and int(probes[-1]) - int(probes[0]) < len(column):
         return False
-    return bool(np.count_nonzero(probes[1:] == probes[:-1]) < _PROBES / 40)
+    ties = count_ties(probes)
+    return len(probes) - ties <= 3 or ties < _PROBES / 40
 
 
 def _fits_table(size: int, codes: np.ndarray) -> bool:

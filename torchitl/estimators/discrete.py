@@ -45,7 +45,7 @@ def discrete_entropy(
     unit, alpha = nats_per_unit(base), as_alpha(alpha)
     check_correction(correction, alpha)
     counts = count_symbols("x", x)
-    alphabet = int(np.count_nonzero(counts))
+    alphabet = int(np.count_nonzero(counts > 0))
     if alphabet_size is not None:
         alphabet = as_integer("alphabet_size", alphabet_size, least=alphabet)
     return count_entropy(counts, correction, alphabet, alpha) / unit
