@@ -83,6 +83,17 @@ def test_a_join_of_rounded_vectors(entropy):
     assert found == pytest.approx(2 * NORMAL_ENTROPY, abs=0.1)
 
 
+@pytest.mark.parametrize("row", BOOTSTRAP[:4])
+def test_thinning_keeps_a_rare_value(row):
+    x = np.column_stack([X.round(1), np.arange(3000) == row])[BOOTSTRAP]
+    assert est.knn_mutual_information(x, Y.round(1)[BOOTSTRAP]) < 0.05
+
+
+def test_a_bootstrap_of_many_rounded_coordinates():
+    x = normal(300, 40).round(1)
+    assert est.knn_entropy(x.repeat(2, axis=0)) == pytest.approx(est.knn_entropy(x))
+
+
 ROUNDED_ONLY = {
     "independent": np.round([X, Y], 1),
     "coarse": np.round([2 * X, 2 * Y]),

@@ -3,24 +3,16 @@
 A copy is its original's nearest neighbour, which reads as a sharp peak or as strong dependence.
 Rounding, categories and a mass at one value also repeat rows, and those repeats are data.
 
-Off a grid every repeat is a copy. On a grid, rounding alone puts as many pairs of rows in one cell
-as in two adjacent cells, and copies are the pairs beyond that. Which rows those are is unknown, so
-the sample is thinned evenly, which keeps its distribution. A stride says how far: 1 keeps all rows.
+Off a grid every repeat is a copy. On one, it is unknown which rows are, so the sample is thinned
+evenly, which keeps its distribution. A stride says how far: 1 keeps every row.
 """
 
 import math
 
 import numpy as np
-from scipy.ndimage import grey_opening
 
-from torchitl.estimators._levels import (
-    count_ties,
-    find_heaps,
-    levels_of,
-    merge_roundoff,
-    regularity,
-    usual_counts,
-)
+from torchitl.estimators._excess import ALL_COPIES, stride_on_lattice, stride_on_line
+from torchitl.estimators._levels import count_ties, merge_roundoff, regularity
 from torchitl.estimators._symbols import encode, join
 
 _FEWEST_ORIGINALS = 8
@@ -28,9 +20,6 @@ _FEWEST_ON_A_GRID = 32
 _FEW_COPIES = 10  # on average; more may be categories, and need further evidence
 _HEAVY = 10  # times the mean count
 _MASS = 0.05  # of the sample; a heavy row that is this common is no copy
-_NEARBY_GAPS = 33
-_LEAST_EXCESS = 0.5  # equal rows a row, beyond those that rounding explains; a bootstrap adds 1
-_ALL = math.inf  # as a stride: keep one of each row
 
 
 def drop_copies(sample: np.ndarray) -> np.ndarray:
@@ -48,7 +37,10 @@ def drop_copies(sample: np.ndarray) -> np.ndarray:
     if (stride := _stride_of_rows(cells, counts)) == 1:
         return sample
     order = np.lexsort(cells)
-    return sample.take(np.sort(np.repeat(firsts[order], _thin(counts[order], stride))), axis=1)
+    counts[order] = _thin(counts[order], stride)
+    extremes = [cells.argmin(axis=1), cells.argmax(axis=1)]  # no coordinate may become constant
+    counts[extremes] = np.maximum(counts[extremes], 1)
+    return sample.take(np.sort(np.repeat(firsts, counts)), axis=1)
 
 
 def drop_copied_values(levels: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -62,7 +54,7 @@ def drop_copied_values(levels: np.ndarray, counts: np.ndarray) -> tuple[np.ndarr
 
 def _thin(counts: np.ndarray, stride: float) -> np.ndarray:
     """The counts that are left when one in `stride` of the sorted rows is kept."""
-    if stride != _ALL:
+    if stride != ALL_COPIES:
         return np.diff((counts.cumsum() / stride).astype(np.int64), prepend=0)
     heavy = _is_heavy(counts)
     rare = np.mean(counts[~heavy] > 1) < _MASS  # then copying cannot account for a heavy row
@@ -73,6 +65,11 @@ def _thin(counts: np.ndarray, stride: float) -> np.ndarray:
 def _is_heavy(counts: np.ndarray) -> np.ndarray:
     """Which counts are far above the mean of the others."""
     return counts > _HEAVY * (counts.sum() - counts) / max(1, len(counts) - 1)
+
+
+def _is_sparse(counts: np.ndarray) -> bool:
+    """Whether a grid's cells are many and hold few rows. In fuller ones, copies do little harm."""
+    return len(counts) >= _FEWEST_ON_A_GRID and counts.sum() <= _FEW_COPIES * len(counts)
 
 
 def _stride_of_rows(cells: np.ndarray, counts: np.ndarray) -> float:
@@ -87,26 +84,16 @@ def _stride_of_rows(cells: np.ndarray, counts: np.ndarray) -> float:
     if len(counts) < 1.02 * len(levels):  # that coordinate all but tells the rows apart
         whole_rows = (totals - 1).sum() < 2 * (counts - 1).sum()
         return _stride_of_values(levels, totals) if whole_rows else 1
-    if len(counts) < _FEWEST_ON_A_GRID or counts.mean() > _FEW_COPIES or _is_heavy(counts).any():
+    if not _is_sparse(counts) or _is_heavy(counts).any():
         return 1
     lattice = np.stack([_merged_places(levels)[places[inside]] for levels, places in grids])
-    return _stride_on_lattice(lattice, counts)
+    return stride_on_lattice(lattice, counts)
 
 
 def _merged_places(levels: np.ndarray) -> np.ndarray:
     """Each level's place, where those that differ only by rounding error have the same."""
     _, sizes = merge_roundoff(levels, np.ones(len(levels), np.int64))
     return np.repeat(np.arange(len(sizes)), sizes)
-
-
-def _stride_on_lattice(places: np.ndarray, counts: np.ndarray) -> float:
-    # One integer a cell. It may wrap around, which an odd base survives.
-    axes = (int(places.max()) + 3 | 1) ** np.arange(len(places))
-    keys, counts = levels_of(np.sort(np.repeat(axes @ places, counts)))
-    # Dependent data lies along a diagonal, and its counts are smooth only that way.
-    steps = [*axes, *(axes[0] + axes[1:]), *(axes[0] - axes[1:])]
-    equal, near, far = _count_pairs(keys, counts, steps)
-    return _ALL if equal > 8 * near else _stride_for_pairs(equal, near, far, counts.sum())
 
 
 def _stride_of_values(levels: np.ndarray, counts: np.ndarray) -> float:
@@ -117,42 +104,8 @@ def _stride_of_values(levels: np.ndarray, counts: np.ndarray) -> float:
     levels, counts = merge_roundoff(levels, counts)
     repeated = levels[counts > 1]  # may be a grid of their own, among values with more digits
     if not (_is_grid(levels, typical - 1) or _is_grid(repeated, 1)):
-        return _ALL
-    return _stride_on_line(levels, counts)
-
-
-def _stride_on_line(levels: np.ndarray, counts: np.ndarray) -> float:
-    if len(levels) < _FEWEST_ON_A_GRID or counts.mean() > _FEW_COPIES:
-        return 1
-    gaps = np.diff(levels)
-    # The narrowest gap nearby is one cell. An opening follows a cell that doubles, as bfloat16's.
-    cells = np.rint(np.minimum(gaps / grey_opening(gaps, _NEARBY_GAPS), 3)).astype(np.int64)
-    pairs = _count_pairs(np.append(0, cells.cumsum()), counts, [1])
-    stride = _stride_for_pairs(*pairs, counts.sum())
-    # Heaps on a coarser grid are rounding too.
-    return stride if stride > 1 and find_heaps(levels, counts, usual_counts(counts)) is None else 1
-
-
-def _count_pairs(keys: np.ndarray, counts: np.ndarray, steps: list[int]) -> tuple[int, int, int]:
-    """Ordered pairs of rows 0, 1 and 2 steps apart, by the step with most. The keys are sorted."""
-
-    def apart(step: int) -> int:
-        found = np.minimum(np.searchsorted(keys, keys + step), len(keys) - 1)
-        return int(counts @ (counts[found] * (keys[found] == keys + step)))
-
-    near, step = max((apart(step), step) for step in steps)
-    return int(counts @ (counts - 1)), near, apart(2 * step)
-
-
-def _stride_for_pairs(equal: int, near: int, far: int, size: int) -> float:
-    """1 unless the equal pairs exceed what rounding, chance and the density's shape explain."""
-    excess = equal - near
-    # A narrow density or an edge also falls off from one step to two. Copies do not.
-    if excess < max(_LEAST_EXCESS * size, 5 * math.sqrt(3 * near), 2 * (near - far)):
-        return 1
-    # Counts vary 1 + excess / size times as much as chance. A stride that long would leave some
-    # copies where cells are nearly empty.
-    return 1.25 * (1 + excess / size)
+        return ALL_COPIES
+    return stride_on_line(levels, counts) if _is_sparse(counts) else 1
 
 
 def _is_grid(levels: np.ndarray, ties: float) -> bool:
