@@ -9,6 +9,7 @@ at N of 1e5 and up, and at least its speed at N = 500.
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,14 +83,10 @@ def sklearn_density(kernel: str, bandwidth: float) -> Estimator:
     return density
 
 
-def bind(function: Estimator, **options: Any) -> Estimator:
-    return lambda *data: function(*data, **options)
-
-
 def by_infomeasure(measure: str, approach: str, **options: Any) -> dict[str, Estimator]:
     if infomeasure is None:
         return {}
-    return {"infomeasure": bind(getattr(infomeasure, measure), approach=approach, **options)}
+    return {"infomeasure": partial(getattr(infomeasure, measure), approach=approach, **options)}
 
 
 def discrete_cases() -> Iterator[Case]:
@@ -124,23 +121,23 @@ def entropy_cases() -> Iterator[Case]:
     spacing = {"SciPy": stats.differential_entropy}
     yield Case("spacing_entropy", (SMALL, LARGE, HUGE), points(1), est.spacing_entropy, spacing)
     knn = by_infomeasure("entropy", "kl", k=3, minkowski_p=2, noise_level=0)
-    for d, size in ((1, LARGE), (3, LARGE), (6, LARGE)):
-        yield Case(f"knn_entropy, d = {d}", (SMALL, size), points(d), est.knn_entropy, knn)
+    for d in (1, 3, 6):
+        yield Case(f"knn_entropy, d = {d}", (SMALL, LARGE), points(d), est.knn_entropy, knn)
     yield Case(
         "graph_entropy, knn, d = 2",
         (SMALL, LARGE),
         points(2),
-        bind(est.graph_entropy, alpha=0.9),
+        partial(est.graph_entropy, alpha=0.9),
         by_infomeasure("entropy", "renyi", k=3, alpha=0.9),
     )
-    tree = bind(est.graph_entropy, alpha=0.9, graph="mst")
+    tree = partial(est.graph_entropy, alpha=0.9, graph="mst")
     for d in (2, 3):
         yield Case(f"graph_entropy, mst, d = {d}", (LARGE,), points(d), tree, {})
     yield Case(
         "histogram_entropy, d = 2",
         (SMALL, HUGE),
         points(2),
-        bind(est.histogram_entropy, bins=20),
+        partial(est.histogram_entropy, bins=20),
         {"NumPy": numpy_histogram_entropy},
     )
     for window, peers in {
@@ -170,7 +167,7 @@ def information_cases() -> Iterator[Case]:
         "knn_mutual_information, k = 50",
         sizes,
         related,
-        bind(ours, k=50),
+        partial(ours, k=50),
         {"scikit-learn": lambda x, y: mutual_info_regression(x[:, None], y, n_neighbors=50)[0]},
     )
     yield Case(
@@ -184,7 +181,7 @@ def information_cases() -> Iterator[Case]:
         "knn_mutual_information, labels",
         sizes,
         labelled,
-        bind(ours, discrete_y=True),
+        partial(ours, discrete_y=True),
         {"scikit-learn": lambda x, y: mutual_info_classif(x[:, None], y)[0]},
     )
     yield Case(

@@ -17,7 +17,6 @@ from torchitl import estimators as est
 
 SIZES = (200, 2000, 20_000)
 RUNS = (40, 20, 8)
-CORRELATION = 0.6
 
 
 class Problem(NamedTuple):
@@ -31,7 +30,7 @@ def independent(law: stats.rv_continuous, d: int = 1) -> Problem:
     return Problem(lambda random, n: (law.rvs((n, d), random_state=random),), d * law.entropy())
 
 
-def pairs(d: int = 1, r: float = CORRELATION, warp: Callable = np.asarray) -> Problem:
+def pairs(d: int = 1, r: float = 0.6, warp: Callable = np.asarray) -> Problem:
     def draw(random: np.random.Generator, n: int) -> tuple:
         x, noise = random.normal(size=(2, n, d))
         return warp(x), warp(r * x + math.sqrt(1 - r * r) * noise)
