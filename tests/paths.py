@@ -45,14 +45,14 @@ def _on_all_devices(value):
 
 
 _CPU = "torchitl.kernels.cpu"
-_NO_SERIES = {"PULL_MIN_PAIRS": 0, "SERIES_MIN_PARTNERS": {}}
+_NO_SERIES = {"SERIES_MIN_PARTNERS": {}}
 _SERIES = {
-    "PULL_MIN_PAIRS": 0,
     "SERIES_MIN_PARTNERS": {1: 0, 2: 0},
     "SERIES_MIN_POINTS_PER_CELL": {1: 0.2, 2: 0.2},
 }
 _IN_TORCH = {"NUMPY_MAX_ELEMENTS": 0}
-_SMALL_TILES = {f"{_CPU}.fused._tile_size": lambda dimensions: 32}
+_SMALL_TILES = {f"{_CPU}.tiles.tile_size": lambda dimensions: 32}
+_ONE_PASS = {f"{_CPU}.log_fields.LogFields.solve": lambda self, wanted: None}
 
 PATHS = [
     Path(
@@ -77,13 +77,24 @@ PATHS = [
             "TILE_ELEMENTS": _on_all_devices(2000),
         },
     ),
-    Path("fused", "numba", (1, 3, 19), f"{_CPU}.fused.add_moments", _NO_SERIES),
+    Path("fused", "numba", (1, 3, 19), f"{_CPU}.fused.add_moments", _NO_SERIES, _ONE_PASS),
     Path(
         "fused-threads",
         "numba",
         (2,),
-        f"{_CPU}.fused.thread_map",
+        f"{_CPU}.schedule.thread_map",
         _NO_SERIES | _IN_TORCH,
+        _SMALL_TILES | _ONE_PASS,
+        3,
+    ),
+    # The two-pass path serves only some sums. `test_two_pass.py` sees that it does.
+    Path("two-pass", "numba", (1, 3, 19), f"{_CPU}.schedule.sweep", _NO_SERIES),
+    Path(
+        "two-pass-threads",
+        "numba",
+        (2,),
+        f"{_CPU}.schedule.thread_map",
+        _NO_SERIES | {"KEEP_MIN_DIMENSIONS": 0},
         _SMALL_TILES,
         3,
     ),
@@ -92,7 +103,7 @@ PATHS = [
         "numba",
         (1, 3),
         f"{_CPU}.tiles.tiles_in_reach",
-        _NO_SERIES | {"SKIP_TILES_MIN_PAIRS": 0, "PULL_MIN_PAIRS": 0},
+        _NO_SERIES | {"SKIP_TILES_MIN_PAIRS": 0},
         _SMALL_TILES | {f"{_CPU}.tiles._MIN_SHARE_OUT_OF_REACH": -1},
     ),
     Path("series", "numba", (1, 2), f"{_CPU}.grid.gather", _SERIES),

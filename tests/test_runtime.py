@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 import torchitl
 from torchitl import _jit
 from torchitl import functional as F
-from torchitl.kernels.cpu import backend
+from torchitl.kernels.cpu import schedule
 
 PACKAGE = Path(torchitl.__file__).parent
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, or forks")
@@ -46,7 +46,7 @@ def test_the_back_end_holds_for_the_backward_pass_and_then_ends():
     x = torch.randn(50, requires_grad=True)
     compiled = torch.compile(F.renyi_entropy, fullgraph=True, backend="aot_eager")
     for entropy in (F.renyi_entropy, compiled):
-        with mock.patch.object(backend, "array_moments", wraps=backend.array_moments) as numba:
+        with mock.patch.object(schedule, "sweep", wraps=schedule.sweep) as numba:
             with torchitl.use_backend("torch"):
                 value = entropy(x, 1.0, alpha=1)
             value.backward()

@@ -7,12 +7,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from torchitl.kernels.devices import can_read, widest_float
+from torchitl.kernels.devices import widest_float
 from torchitl.kernels.matmul import robust_centre
 
 _WORKING_DTYPES = (torch.float32, torch.float64)
-# Gradients divide by a product of two weights. Smaller ones need float64, or else count as 0.
-_LEAST_WEIGHT = {torch.float32: 1e-15, torch.float64: 1e-140}
 
 
 def check_tensor(name: str, value: object) -> None:
@@ -32,6 +30,11 @@ def check_list(name: str, value: object) -> None:
 def check_device(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
     if value.device != other.device:
         raise ValueError(f"{name} is on {value.device}, but {other_name} is on {other.device}")
+
+
+def check_flag(name: str, value: object) -> None:
+    if value not in (False, True):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
 
 
 def as_number(name: str, value: object) -> float:
@@ -81,43 +84,6 @@ def as_floats(*sets: Tensor) -> Sequence[Tensor]:
 def _exact_difference(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
     """Halves subtract without overflow."""
     return ((left >> 32) - (right >> 32)).to(dtype) * 2.0**32 + (left % 2**32 - right % 2**32)
-
-
-def as_weights(name: str, weights: Tensor, points: Tensor) -> Tensor:
-    """Weights that sum to 1, in the dtype of the points, or in float64 if some are tiny."""
-    check_tensor(name, weights)
-    check_device(name, weights, "its samples", points)
-    if weights.shape[-1:] != points.shape[-2:-1]:
-        raise ValueError(
-            f"{name} must be shaped (..., {points.shape[-2]}), one per sample, "
-            f"got {tuple(weights.shape)}"
-        )
-    weights = weights.to(result_dtype(weights, points))
-    total = weights.sum(-1, keepdim=True)
-    valid = (weights.amin(-1, keepdim=True) >= 0) & (total > 0) & (total < math.inf)
-    if not can_read(weights):
-        total = total.where(valid, math.nan)
-    elif not valid.all():
-        raise ValueError(
-            f"{name} must be finite, not negative, and not all 0 in any set, "
-            f"got values from {weights.min():g} to {weights.max():g}"
-        )
-    shares = weights / total
-    if can_read(weights) and points.dtype == torch.float32 and weights.numel():
-        values = weights.numpy(force=True)
-        least = values.min(where=values > 0, initial=math.inf)
-        if least >= _LEAST_WEIGHT[points.dtype] * max(1, total.numpy(force=True).max()):
-            return shares.to(points.dtype)
-        wide = weights.double()
-        if wide.requires_grad and weights.dtype == torch.float32:
-            wide.register_hook(_cap_gradient)
-        return as_weights(name, wide, wide.new_empty(()).expand(points.shape))
-    return (shares * ((shares >= _LEAST_WEIGHT[points.dtype]) | (shares == 0))).to(points.dtype)
-
-
-def _cap_gradient(gradient: Tensor | None) -> Tensor | None:
-    """The gradient by a tiny weight may pass float32's range, and a softmax would make that NaN."""
-    return None if gradient is None else gradient.clamp(-1e36, 1e36)
 
 
 def batch_shape(shapes: Mapping[str, Sequence[int]]) -> tuple[int, ...]:

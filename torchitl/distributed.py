@@ -17,7 +17,8 @@ from torch import Tensor
 
 from torchitl import functional
 from torchitl._inputs import check_tensor
-from torchitl.functional._parzen import Parzen, parzen, parzens
+from torchitl.functional._parzen import Parzen
+from torchitl.functional._samples import in_one_space, one_set, set_and_queries, two_sets
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import Width, log_mean_kernel
 
@@ -102,7 +103,7 @@ def quadratic_entropy(x: Tensor, sigma: Sigma) -> Tensor:
     if world_size() == 1:
         return functional.quadratic_entropy(x, sigma)
     (shared,) = _exchange({"x": x}, {}, 1)
-    p = parzen(shared.whole, sigma)
+    p = one_set(shared.whole, sigma)
     (log_potential,) = _log_totals([_rows_of_potential(p, shared.own)])
     return p.result(-p.log_normaliser() - log_potential)
 
@@ -127,9 +128,7 @@ def cs_divergence(x: Tensor, y: Tensor, sigma: Sigma) -> Tensor:
     if world_size() == 1:
         return functional.cs_divergence(x, y, sigma)
     xs, ys = _exchange({"x": x, "y": y}, {}, 1)
-    p, q = parzens(
-        {"x": xs.whole, "y": ys.whole}, sigma, [("weights_x", None), ("weights_y", None)]
-    )
+    p, q = two_sets(xs.whole, ys.whole, sigma)
     pairs = p.points.shape[-2] * q.points.shape[-2]
     across = _log_share(p.points[..., xs.own, :], q.points.detach(), p.sigma, pairs)
     within_x, within_y, between = _log_totals(

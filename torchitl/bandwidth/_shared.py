@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchitl._inputs import as_floats, as_points, as_weights, batch_shape, result_dtype, with_batch
+from torchitl._inputs import as_floats, as_points, batch_shape, result_dtype, with_batch
+from torchitl._weights import as_weights
 
 _SHRINK = 4  # exact, and then no difference of finite samples overflows
 

@@ -4,6 +4,7 @@ import math
 import numbers
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,7 +24,7 @@ def checked_sigma(name: str, sigma: Sigma) -> Sigma:
             raise ValueError(f"{name} must be one of the rules {list(RULES)}, got {sigma!r}")
     elif isinstance(sigma, Tensor):
         check_tensor(name, sigma)
-    elif isinstance(sigma, numbers.Real):
+    elif isinstance(sigma, (float, numbers.Real)):
         return as_positive(name, sigma)
     elif not callable(sigma):
         raise TypeError(
@@ -37,9 +38,6 @@ def resolve_sigma(
     name: str, sigma: Sigma, sets: Sequence[Tensor], weights: Sequence[Tensor | None]
 ) -> Width:
     """A float, or a tensor (..., 1, 1) or (..., 1, d). A rule sees the pooled sets."""
-    if type(sigma) is float and 0 < sigma < math.inf:
-        # As a tensor, a width that is annealed needs no new graph for each value.
-        return sets[0].new_ones((1, 1)) * sigma if torch.compiler.is_compiling() else sigma
     sigma = checked_sigma(name, sigma)
     if isinstance(sigma, str):
         sigma = RULES[sigma]
@@ -53,7 +51,9 @@ def resolve_sigma(
         return width.item() if fixed else width
     if from_rule and isinstance(sigma, float) and not math.isfinite(sigma):
         return float(sigma)
-    return as_positive(name, sigma)
+    number = as_positive(name, sigma)
+    # As a tensor, a width that is annealed needs no new graph for each value.
+    return sets[0].new_ones((1, 1)) * number if torch.compiler.is_compiling() else number
 
 
 def _pooled(
@@ -99,7 +99,7 @@ def _as_tensor_width(name: str, sigma: Tensor, points: Tensor, from_rule: bool) 
     width = width.to(points.device, points.dtype)
     if can_read(width):
         values = width.numpy(force=True)
-        if ((values > 0) & (values < math.inf)).all():
+        if np.count_nonzero((values > 0) & (values < math.inf)) == values.size:
             return width
         # A rule gives NaN or inf for such samples, and those must reach the result.
         if not from_rule or (values <= 0).any():

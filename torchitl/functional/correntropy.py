@@ -5,10 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from torchitl._inputs import paired, result_dtype
+from torchitl._inputs import check_flag, paired, result_dtype
 from torchitl.functional._joint import check_same_count
 from torchitl.functional._means import weighted_mean
-from torchitl.functional._parzen import normalised, parzen, parzens, per_sample
+from torchitl.functional._parzen import normalised, per_sample
+from torchitl.functional._samples import in_one_space, one_set
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import Width
 
@@ -35,10 +36,11 @@ def correntropy(
         >>> correntropy(x, y, 1.0), correntropy(x, y, 1.0, centered=True)
         (tensor(0.3310), tensor(0.1278))
     """
+    check_flag("centered", centered)
     # A pair kernel has twice the variance of its window.
     p, q = (
         each._replace(sigma=each.sigma / math.sqrt(2))
-        for each in parzens({"x": x, "y": y}, sigma, [("weights", weights)] * 2)
+        for each in in_one_space({"x": x, "y": y}, sigma, [("weights", weights)] * 2)
     )
     check_same_count({"x": p, "y": q})
     normaliser = p.log_normaliser()
@@ -66,7 +68,7 @@ def correntropy_loss(input: Tensor, target: Tensor, sigma: Sigma) -> Tensor:
         tensor(0.5000)
     """
     predicted, wanted = paired(input=input, target=target)
-    errors = parzen(torch.atleast_1d(wanted - predicted), sigma)
+    errors = one_set(torch.atleast_1d(wanted - predicted), sigma)
     loss = -_exponents(errors.points, math.sqrt(2) * errors.sigma).expm1().mean()
     return loss.to(result_dtype(input, target))
 

@@ -1,15 +1,19 @@
 """Divergences between the Parzen densities of two sets."""
 
-import math
+from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
-from torchitl._inputs import as_weights, batch_shape, check_tensor, result_dtype, with_batch
-from torchitl.functional._joint import aligned, check_same_count, in_dtype, joint, second_sigma
-from torchitl.functional._means import as_alpha, log_power_mean, sum_of_others
-from torchitl.functional._parzen import Parzen, expanded, parzen, parzens, times_exp
+from torchitl._inputs import batch_shape, check_tensor, result_dtype, with_batch
+from torchitl._weights import as_weights
+from torchitl.functional._joint import aligned, check_same_count, joint, second_sigma
+from torchitl.functional._means import as_alpha, log_power_mean
+from torchitl.functional._parzen import Parzen, times_exp
+from torchitl.functional._samples import in_one_space, one_set, two_sets
 from torchitl.functional._sigma import Sigma
-from torchitl.kernels.devices import can_read
+from torchitl.kernels import log_channel_fields, log_joint_fields
+from torchitl.kernels.devices import can_read, widest_float
 
 
 def cs_divergence(
@@ -40,7 +44,7 @@ def cs_divergence(
         >>> cs_divergence(torch.tensor([0.0, 0.5, 3.0]), torch.tensor([0.0, 1.0, 2.0]), 1.0)
         tensor(0.0988)
     """
-    p, q = parzens({"x": x, "y": y}, sigma, [("weights_x", weights_x), ("weights_y", weights_y)])
+    p, q = two_sets(x, y, sigma, weights_x, weights_y)
     return p.result((p.log_potential() + q.log_potential()).sub(p.log_cross_potential(q), alpha=2))
 
 
@@ -63,7 +67,7 @@ def euclidean_divergence(
         >>> euclidean_divergence(torch.tensor([0.0, 0.5, 3.0]), torch.tensor([0.0, 1.0, 2.0]), 1.0)
         tensor(0.0208)
     """
-    p, q = parzens({"x": x, "y": y}, sigma, [("weights_x", weights_x), ("weights_y", weights_y)])
+    p, q = two_sets(x, y, sigma, weights_x, weights_y)
     within = p.log_potential().exp() + q.log_potential().exp()
     return p.result(
         times_exp(within.sub(p.log_cross_potential(q).exp(), alpha=2), p.log_normaliser())
@@ -92,7 +96,7 @@ def renyi_divergence(
         tensor(-0.0407)
     """
     power = as_alpha(alpha) - 1
-    p, q = parzens({"x": x, "y": y}, sigma, [("weights_x", weights_x), ("weights_y", weights_y)])
+    p, q = two_sets(x, y, sigma, weights_x, weights_y)
     return p.result(log_power_mean(p.log_field() - q.log_field(p.points), p.weights, power))
 
 
@@ -121,24 +125,38 @@ def conditional_cs_divergence(
         tensor(0.5753)
     """
     outcome_sigma, name = second_sigma(sigma, sigma_y)
-    estimates = parzens({"x": x, "u": u}, sigma) + parzens(
+    estimates = in_one_space({"x": x, "u": u}, sigma) + in_one_space(
         {"y": y, "v": v}, outcome_sigma, sigma_name=name
     )
     p_x, p_u, p_y, p_v = aligned(dict(zip("xuyv", estimates, strict=True)), paired=False)
     check_same_count({"x": p_x, "y": p_y})
     check_same_count({"u": p_u, "v": p_v})
-    first, second = (p_x, joint([p_x, p_y])), (p_u, joint([p_u, p_v]))
-    return p_x.result(_own_less_cross(*first, *second) + _own_less_cross(*second, *first))
+    first, second = _conditional_fields(p_x, p_y, p_u, p_v)
+    return p_x.result(_own_less_cross(*first) + _own_less_cross(*second))
 
 
-def _own_less_cross(
-    condition: Parzen, both: Parzen, other_condition: Parzen, other_both: Parzen
-) -> Tensor:
+def _conditional_fields(x: Parzen, y: Parzen, u: Parzen, v: Parzen) -> Sequence[Sequence[Tensor]]:
+    """At each set's samples: the log fields of its own conditions and of the other set's, and
+    then the same for the conditions with their outcomes."""
+    counts = [x.points.shape[-2], u.points.shape[-2]]
+    if can_read(x.points):  # the two sets are two channels of their union
+        members = x.points.new_zeros(*x.points.shape[:-2], 2, sum(counts))
+        members[..., 0, : counts[0]], members[..., 1, counts[0] :] = 1 / counts[0], 1 / counts[1]
+        conditions, outcomes = (torch.cat([p.points, q.points], -2) for p, q in [(x, u), (y, v)])
+        shared = log_joint_fields(conditions, outcomes, x.sigma, y.sigma, members)
+        if shared is not None:
+            first, second = (part.unbind(-2) for part in shared.flatten(-3, -2).split(counts, -1))
+            return [first[i] for i in (0, 1, 4, 5)], [second[i] for i in (1, 0, 5, 4)]
+    xy, uv = joint([x, y]), joint([u, v])
+    return [
+        (a.log_field(), c.log_field(a.points), ab.log_field(), cd.log_field(ab.points))
+        for a, ab, c, cd in [(x, xy, u, uv), (u, uv, x, xy)]
+    ]
+
+
+def _own_less_cross(own: Tensor, other: Tensor, own_both: Tensor, other_both: Tensor) -> Tensor:
     """T(a, b; a, b) - T(a, b; c, d)."""
-    field = condition.log_field()
-    own = both.log_field() - 2 * field
-    cross = other_both.log_field(both.points) - other_condition.log_field(condition.points) - field
-    return own.logsumexp(-1) - cross.logsumexp(-1)
+    return own_both.sub(own, alpha=2).logsumexp(-1) - (other_both - other - own).logsumexp(-1)
 
 
 def group_cs_divergence(x: Tensor, assignments: Tensor, sigma: Sigma) -> Tensor:
@@ -147,8 +165,7 @@ def group_cs_divergence(x: Tensor, assignments: Tensor, sigma: Sigma) -> Tensor:
         D = -2 log mean_{a≠b} V_ab / √(V_aa V_bb)
 
     V_ab is the cross information potential of x with itself, under the weights of groups a and b.
-    For two groups this is their `cs_divergence`. A group without any weight is left out. It costs
-    K kernel sums.
+    For two groups this is their `cs_divergence`. A group without any weight is left out.
 
     Args:
         x: Samples, (N,), (N, d) or (..., N, d).
@@ -162,7 +179,7 @@ def group_cs_divergence(x: Tensor, assignments: Tensor, sigma: Sigma) -> Tensor:
         >>> group_cs_divergence(torch.tensor([0.0, 2.0]), torch.eye(2), 1.0)
         tensor(2.0000)
     """
-    p = parzen(x, sigma)
+    p = one_set(x, sigma)
     check_tensor("assignments", assignments)
     count = p.points.shape[-2]
     if assignments.ndim < 2 or assignments.shape[-2] != count or assignments.shape[-1] < 2:
@@ -170,23 +187,29 @@ def group_cs_divergence(x: Tensor, assignments: Tensor, sigma: Sigma) -> Tensor:
             f"assignments must be shaped (..., {count}, K) with K of 2 or more, "
             f"got {tuple(assignments.shape)}"
         )
-    groups = assignments.shape[-1]
     batch = batch_shape({"x": p.points.shape[:-2], "assignments": assignments.shape[:-2]})
-    members = assignments.mT.to(result_dtype(assignments, p.points))
-    empty = (members == 0).all(-1, keepdim=True)
-    if can_read(empty) and (empty.sum(-2) > groups - 2).any():
-        raise ValueError("assignments must put weight on at least 2 groups in each set")
-    weights = as_weights("assignments", members.masked_fill(empty, 1), p.points)
-    p = in_dtype(p, weights.dtype, p.dtype)
-    empty = with_batch(empty, batch, 2).movedim(-2, 0)
-    weights = with_batch(weights, batch, 2).movedim(-2, 0)
-    fields = expanded(p._replace(weights=weights), (groups, *batch)).log_field()
-    log_norms = log_power_mean(fields, weights, 1)[..., None] / 2
-    # For each group b, all other groups' normalised weights meet b's field at once.
-    others = sum_of_others(
-        (weights / log_norms.exp()).masked_fill(empty, 0).movedim(0, -1)
-    ).movedim(-1, 0)
-    overlaps = log_power_mean(fields - log_norms, others, 1)
-    filled = (~empty[..., 0]).sum(0).to(overlaps.dtype)
-    overlap = overlaps.masked_fill(empty[..., 0], -math.inf).logsumexp(0)
-    return p.result(2 * ((filled * (filled - 1)).log() - overlap))
+    members, pairs = _groups(assignments.mT.to(result_dtype(assignments, p.points)))
+    weights = with_batch(as_weights("assignments", members, p.points), batch, 2)
+    p = p.worked_in(weights.dtype).expanded(batch)
+    fields = log_channel_fields(p.points, None, p.sigma, weights)
+    # V_aa holds its diagonal, so it cannot underflow.
+    scales = (weights * fields.exp()).sum(-1, keepdim=True).rsqrt()
+    # For each group b, all other groups' scaled weights meet b's field at once.
+    with torch.autocast(x.device.type, enabled=False):
+        others = (pairs @ (weights * scales).to(pairs.dtype)).to(scales.dtype) * scales
+    return p.result(-2 * log_power_mean(fields.flatten(-2), others.flatten(-2), 1))
+
+
+def _groups(members: Tensor) -> tuple[Tensor, Tensor]:
+    """The (..., K, N) members, with any in place of an empty group, and each pair's share of the
+    mean, (..., K, K). That is in float64 where there is one, which TF32 spares."""
+    filled = members.any(-1, keepdim=True)
+    pairs = (filled & filled.mT).to(widest_float(members.device))
+    pairs = pairs.triu(1) + pairs.tril(-1)
+    count = pairs.sum((-2, -1), keepdim=True)
+    if can_read(count):
+        if not count.all():
+            raise ValueError("assignments must put weight on at least 2 groups in each set")
+        if filled.all():
+            return members, pairs / count
+    return members.where(filled, 1), pairs / count

@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
+from torchitl._inputs import check_flag
 from torchitl.functional._means import as_alpha, log_power_mean
-from torchitl.functional._parzen import parzen
+from torchitl.functional._samples import one_set
 from torchitl.functional._sigma import Sigma
 
 
@@ -27,7 +28,7 @@ def quadratic_entropy(
         >>> quadratic_entropy(torch.tensor([0.0, 0.5, 3.0]), 1.0)
         tensor(1.7564)
     """
-    p = parzen(x, sigma, weights)
+    p = one_set(x, sigma, weights)
     return p.result(-p.log_normaliser() - p.log_potential(leave_one_out))
 
 
@@ -53,6 +54,7 @@ def renyi_entropy(
     power = as_alpha(alpha) - 1
     if power == 1:
         return quadratic_entropy(x, sigma, weights=weights, leave_one_out=leave_one_out)
-    p = parzen(x, sigma, weights)
+    check_flag("leave_one_out", leave_one_out)
+    p = one_set(x, sigma, weights)
     field, shares = p.log_field_of_others() if leave_one_out else (p.log_field(), p.weights)
     return p.result(-p.log_normaliser() - log_power_mean(field, shares, power))

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchitl._inputs import as_number, as_positive, paired, result_dtype
 from torchitl._order import median_of_positive, quartile, sort_values
 from torchitl.functional._sigma import Sigma, checked_sigma, resolve_sigma
-from torchitl.kernels import Width, log_mean_kernel, mee
+from torchitl.kernels import Width, log_mean_kernel_near_one, mee
 
 
 def mee_loss(
@@ -127,7 +127,7 @@ def _statement(input: Tensor, target: Tensor, settings: mee.Settings) -> Tensor:
     errors = per_output(target - input, settings.output_dim)
     scale = ErrorScale.of(errors)
     sigma = kernel_width(errors, settings.sigma, settings.width, scale)
-    log_potential = log_mean_kernel(errors[..., None], None, sigma)
+    log_potential = log_mean_kernel_near_one(errors[..., None], sigma)
     variance = sigma.flatten() ** 2 if isinstance(sigma, Tensor) else sigma**2
     entropy_power = variance * torch.expm1(-2 * log_potential)
 

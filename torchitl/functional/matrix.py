@@ -7,9 +7,11 @@ from torch import Tensor
 from torchitl._inputs import check_list
 from torchitl.functional._joint import aligned, joint, two_variables
 from torchitl.functional._means import as_alpha
-from torchitl.functional._parzen import Parzen, parzen
+from torchitl.functional._parzen import Parzen
+from torchitl.functional._samples import one_set
 from torchitl.functional._sigma import Sigma
 from torchitl.functional._spectrum import Precision, check_matrix_size, spectral_entropy
+from torchitl.kernels import log_mean_kernel_near_one
 from torchitl.kernels.gram import gram_matrix
 
 
@@ -33,7 +35,7 @@ def matrix_entropy(x: Tensor, sigma: Sigma, *, alpha: float) -> Tensor:
         >>> matrix_entropy(torch.tensor([0.0, 0.5, 3.0]), 1.0, alpha=1)
         tensor(0.7847)
     """
-    p = parzen(x, sigma)
+    p = one_set(x, sigma)
     return p.result(_entropy(p, as_alpha(alpha)))
 
 
@@ -125,7 +127,7 @@ def matrix_total_correlation(
     if len(sigmas) != len(variables):
         raise ValueError(f"sigma has {len(sigmas)} entries for {len(variables)} variables")
     estimates = {
-        f"variables[{index}]": parzen(samples, own, name=f"variables[{index}]")  # type: ignore[arg-type]
+        f"variables[{index}]": one_set(samples, own, name=f"variables[{index}]")  # type: ignore[arg-type]
         for index, (samples, own) in enumerate(zip(variables, sigmas, strict=True))
     }
     return _total_correlation(aligned(estimates), as_alpha(alpha))
@@ -140,7 +142,7 @@ def _total_correlation(estimates: list[Parzen], alpha: float) -> Tensor:
 
 def _entropy(p: Parzen, alpha: float) -> Tensor:
     if alpha == 2:  # Σλ² is the mean of K², which is a kernel of half the variance
-        return -p._replace(sigma=p.sigma / 2).log_potential()
+        return -log_mean_kernel_near_one(p.points, p.sigma / 2)
     check_matrix_size(p.points.shape[:-2], p.points.shape[-2])
     matrix = gram_matrix(p.points, p.sigma, p.dtype)
     return spectral_entropy(matrix, alpha, Precision(matrix.dtype, p.dtype))

@@ -1,13 +1,18 @@
 """Mutual informations: divergences of the joint Parzen density from the product of its margins."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from torchitl.functional._joint import Classes, joint, two_variables, with_classes
+from torchitl._inputs import check_flag
+from torchitl.functional._classes import Classes, with_classes
+from torchitl.functional._joint import joint, two_variables
 from torchitl.functional._means import as_alpha, log_power_mean, weighted_mean
-from torchitl.functional._parzen import Parzen, parzen, times_exp
+from torchitl.functional._parzen import Parzen, times_exp
+from torchitl.functional._samples import one_set
 from torchitl.functional._sigma import Sigma
+from torchitl.kernels import log_joint_fields
 
 
 def cs_mutual_information(
@@ -45,8 +50,8 @@ def cs_mutual_information(
         tensor(0.3559)
     """
     pair = _Pair.of(x, y, sigma, sigma_y, discrete_y, weights)
-    log_together, apart, cross = pair.potentials()
-    return pair.x.result(log_together + (apart / cross**2).log())
+    together, apart, cross = pair.potentials()
+    return pair.x.result((together * apart / (cross * cross)).log())
 
 
 def euclidean_mutual_information(
@@ -72,8 +77,8 @@ def euclidean_mutual_information(
     """
     pair = _Pair.of(x, y, sigma, sigma_y, discrete_y, weights)
     normaliser = pair.x.log_normaliser() + pair.y.log_normaliser()
-    log_together, apart, cross = pair.potentials()
-    return pair.x.result(times_exp(log_together.exp() + apart.sub(cross, alpha=2), normaliser))
+    together, apart, cross = pair.potentials()
+    return pair.x.result(times_exp((together + apart).sub(cross, alpha=2), normaliser))
 
 
 def renyi_mutual_information(
@@ -100,14 +105,13 @@ def renyi_mutual_information(
     """
     power = as_alpha(alpha) - 1
     pair = _Pair.of(x, y, sigma, sigma_y, discrete_y, weights)
-    ratios = pair.both.log_field() - pair.x.log_field() - pair.y.log_field()
-    return pair.x.result(log_power_mean(ratios, pair.x.weights, power))
+    of_x, of_y, of_both = pair.log_fields()
+    return pair.x.result(log_power_mean(of_both - of_x - of_y, pair.x.weights, power))
 
 
 class _Pair(NamedTuple):
     x: Parzen
     y: Parzen | Classes
-    both: Parzen
 
     @classmethod
     def of(
@@ -119,19 +123,38 @@ class _Pair(NamedTuple):
         discrete_y: bool,
         weights: Tensor | None,
     ) -> "_Pair":
+        check_flag("discrete_y", discrete_y)
         if not discrete_y:
-            p, q = two_variables(x, y, sigma, sigma_y, weights)
-            return cls(p, q, joint([p, q]))
+            return cls(*two_variables(x, y, sigma, sigma_y, weights))
         if sigma_y is not None:
             raise ValueError(
                 f"class labels have no width, but got sigma_y={sigma_y!r} with discrete_y"
             )
-        p, classes = with_classes(parzen(x, sigma, weights), y)
-        return cls(p, classes, classes.joined_with(p))
+        return cls(*with_classes(one_set(x, sigma, weights), y))
+
+    def log_fields(self) -> Sequence[Tensor]:
+        """Of x, of y and of both."""
+        shared = self._shared_log_fields()
+        if shared is None:
+            return self.x.log_field(), self.y.log_field(), self._both().log_field()
+        return shared.unbind(-2)
 
     def potentials(self) -> tuple[Tensor, Tensor, Tensor]:
-        """log J, M and C, without their normaliser. Each holds its diagonal, so none underflows."""
-        field_x, field_y = self.x.log_field().exp(), self.y.log_field().exp()
-        weights = self.x.weights
-        apart = weighted_mean(field_x, weights) * weighted_mean(field_y, weights)
-        return self.both.log_potential(), apart, weighted_mean(field_x * field_y, weights)
+        """J, M and C, without their normaliser. Each holds its diagonal, so none underflows."""
+        shared, weights = self._shared_log_fields(), self.x.weights
+        if shared is None:
+            of_x, of_y = self.x.log_field().exp(), self.y.log_field().exp()
+            together = self._both().log_potential().exp()
+        else:
+            of_x, of_y, of_both = shared.exp().unbind(-2)
+            together = weighted_mean(of_both, weights)
+        apart = weighted_mean(of_x, weights) * weighted_mean(of_y, weights)
+        return together, apart, weighted_mean(of_x * of_y, weights)
+
+    def _shared_log_fields(self) -> Tensor | None:
+        x, y = self
+        return log_joint_fields(x.points, y.points, x.sigma, y.sigma, x.weights)
+
+    def _both(self) -> Parzen:
+        x, y = self
+        return y.joined_with(x) if isinstance(y, Classes) else joint([x, y])

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from torchitl._inputs import check_tensor
-from torchitl.functional._parzen import normalised, parzen, parzen_at, parzens, per_sample
+from torchitl.functional._parzen import normalised, per_sample
+from torchitl.functional._samples import one_set, set_and_queries, two_sets
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import kernel_pull
 
@@ -35,7 +36,7 @@ def information_potential(
         >>> information_potential(torch.tensor([0.0, 0.5, 3.0]), 1.0)
         tensor(0.1727)
     """
-    p = parzen(x, sigma, weights)
+    p = one_set(x, sigma, weights)
     return p.result(normalised(p.log_potential(leave_one_out), p.log_normaliser()))
 
 
@@ -66,7 +67,7 @@ def cross_information_potential(
         >>> cross_information_potential(x, y, 1.0)
         tensor(0.1833)
     """
-    p, q = parzens({"x": x, "y": y}, sigma, [("weights_x", weights_x), ("weights_y", weights_y)])
+    p, q = two_sets(x, y, sigma, weights_x, weights_y)
     return p.result(normalised(p.log_cross_potential(q), p.log_normaliser()))
 
 
@@ -90,7 +91,7 @@ def potential_field(
         >>> potential_field(torch.tensor([0.0, 0.5, 3.0]), 1.0)
         tensor([0.1923, 0.2021, 0.1237])
     """
-    p, queries = parzen_at(x, sigma, weights, at)
+    p, queries = set_and_queries(x, sigma, weights, at)
     return p.result(normalised(p.log_field(queries), per_sample(p.log_normaliser())))
 
 
@@ -115,7 +116,7 @@ def parzen_log_density(
         tensor([-1.5324])
     """
     check_tensor("at", at)
-    p, queries = parzen_at(x, sigma, weights, at)
+    p, queries = set_and_queries(x, sigma, weights, at)
     p = p._replace(sigma=p.sigma / math.sqrt(2))  # a pair kernel has twice its window's variance
     return p.result(p.log_field(queries) + per_sample(p.log_normaliser()))
 
@@ -140,7 +141,7 @@ def information_forces(
         >>> information_forces(torch.tensor([0.0, 0.5, 3.0]), 1.0)
         tensor([ 0.0369,  0.0026, -0.0395])
     """
-    p, queries = parzen_at(x, sigma, weights, at)
+    p, queries = set_and_queries(x, sigma, weights, at)
     rows, columns = (p.points, None) if queries is None else (queries, p.points)
     forces = p.result(kernel_pull(rows, columns, p.sigma, p.weights, p.log_normaliser()))
     return forces.squeeze(-1) if (x if at is None else at).ndim <= 1 else forces
@@ -163,7 +164,7 @@ def pairwise_forces(x: Tensor, sigma: Sigma) -> Tensor:
         tensor([[ 0.0000,  0.1098],
                 [-0.1098,  0.0000]])
     """
-    p = parzen(x, sigma)
+    p = one_set(x, sigma)
     elements = p.points.numel() * p.points.shape[-2]
     if elements > MAX_PAIRWISE_ELEMENTS:
         raise ValueError(

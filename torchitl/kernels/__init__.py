@@ -3,6 +3,17 @@
 from torchitl.kernels.backends import use_backend
 from torchitl.kernels.pairs import Width
 from torchitl.kernels.pull import kernel_pull
-from torchitl.kernels.sums import log_kernel_field, log_mean_kernel
+from torchitl.kernels.shared import concatenated, log_channel_fields, log_joint_fields
+from torchitl.kernels.sums import log_kernel_field, log_mean_kernel, log_mean_kernel_near_one
 
-__all__ = ["Width", "kernel_pull", "log_kernel_field", "log_mean_kernel", "use_backend"]
+__all__ = [
+    "Width",
+    "concatenated",
+    "kernel_pull",
+    "log_channel_fields",
+    "log_joint_fields",
+    "log_kernel_field",
+    "log_mean_kernel",
+    "log_mean_kernel_near_one",
+    "use_backend",
+]

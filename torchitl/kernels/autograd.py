@@ -8,6 +8,11 @@ from torch import Tensor
 
 from torchitl.kernels.devices import is_transformed
 
+# A value, and the function from its gradient to those of the first arguments. It is called once.
+Solution = tuple[Tensor, Callable[[Tensor], Sequence[Tensor | None]]]
+# Of (which arguments take a gradient, *arguments). It may decline with None.
+Solver = Callable[..., Solution | None]
+
 
 def needs_gradient(arguments: Iterable[object]) -> bool:
     if torch.is_grad_enabled():
@@ -17,10 +22,15 @@ def needs_gradient(arguments: Iterable[object]) -> bool:
     return False
 
 
-def save(ctx: Any, *values: object) -> None:
+def save(ctx: Any, values: Iterable[object]) -> None:
     """`save_for_backward` for a mixture of tensors and other values."""
-    ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in values])
-    ctx.constants = [None if isinstance(value, Tensor) else value for value in values]
+    tensors, ctx.constants = [], []
+    for value in values:
+        # `isinstance` takes several times as long to deny that something is a tensor.
+        is_tensor = hasattr(value, "requires_grad")
+        tensors.append(value if is_tensor else None)
+        ctx.constants.append(None if is_tensor else value)
+    ctx.save_for_backward(*tensors)
 
 
 def saved(ctx: Any) -> list[Any]:
@@ -58,3 +68,31 @@ def rebuilt_gradients(
     gradients = torch.func.vjp(of_wanted, *(arguments[index] for index in wanted))[1](grad)
     found = dict(zip(wanted, gradients, strict=True))
     return tuple(found.get(index) for index in range(len(ctx.needs_input_grad)))
+
+
+def solved(solver: Solver, statement: Callable[..., Tensor], *arguments: object) -> Any:
+    """`statement(*arguments)` by way of the solver, as one autograd node; None if it declines."""
+    enabled = torch.is_grad_enabled()
+    wanted = [enabled and getattr(each, "requires_grad", False) for each in arguments]
+    solution = solver(wanted, *arguments)
+    if solution is None or not any(wanted):
+        return solution and solution[0]
+    return _Solved.apply(*arguments, (solver, statement, *solution))
+
+
+class _Solved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        ctx.solver, ctx.statement, value, ctx.pullback = arguments[-1]
+        save(ctx, arguments[:-1])
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if must_rebuild(grad):
+            return rebuilt_gradients(ctx, ctx.statement, saved(ctx), grad)
+        ctx.saved_tensors  # noqa: B018  # raises if an input was changed in place
+        # Like autograd's own buffers, its arrays must not live as long as a kept loss does.
+        pullback, ctx.pullback = ctx.pullback, None
+        gradients = (pullback or ctx.solver(ctx.needs_input_grad, *saved(ctx))[1])(grad)
+        return *gradients, None, None, None  # autograd drops surplus Nones

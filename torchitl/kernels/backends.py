@@ -5,11 +5,13 @@ import functools
 import importlib
 import threading
 from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchitl.kernels.devices import widest_float
+from torchitl.kernels.devices import can_read, widest_float
 from torchitl.kernels.pairs import Backend, Moments, Need, Pairs
 
 _MODULES = {
@@ -62,16 +64,22 @@ def backend_for(tensor: Tensor) -> str:
     return name
 
 
+def solvers_for(tensor: Tensor) -> ModuleType | None:
+    """`cpu.solvers`, if this tensor is theirs to serve."""
+    served = can_read(tensor) and _choice.name in ("auto", "numba") and tensor.numel()
+    return _solvers() if served else None
+
+
+@functools.cache
+def _solvers() -> ModuleType:
+    return importlib.import_module("torchitl.kernels.cpu.solvers")
+
+
 def moments(backend: str, pairs: Pairs, need: Need) -> Moments:
-    """Run a back end. `torch.compile` sees one opaque operator."""
+    """Run a back end. `torch.compile` sees one opaque operator, whose width must be a tensor."""
     if not torch.compiler.is_compiling():
         return load(backend)(pairs, need)
-    x, y, sigma, *others = pairs
-    if not isinstance(sigma, Tensor):
-        sigma = (
-            torch.ones((*x.shape[:-2], 1, 1), dtype=widest_float(x.device), device=x.device) * sigma
-        )
-    zeroth, *optional = torch.ops.torchitl.moments(backend, x, y, sigma, *others, *need)
+    zeroth, *optional = torch.ops.torchitl.moments(backend, *pairs, *need)
     return Moments(
         zeroth,
         optional[0] if need.order > 0 else None,
@@ -85,21 +93,28 @@ def load(backend: str) -> Backend:
     return importlib.import_module(_MODULES[backend]).moments
 
 
-def _operator(backend: str, *arguments: object) -> list[Tensor]:
-    pairs, need = Pairs(*arguments[:-3]), Need(*arguments[-3:])  # type: ignore[arg-type]
-    *sums, shift = load(backend)(pairs, need)
-    results = _operator_shapes(backend, *arguments)
+def _operator(backend: str, *arguments: Any) -> list[Tensor]:
+    pairs, need = Pairs(*arguments[:-3]), Need(*arguments[-3:])
+    zeroth, first, second, shift = load(backend)(pairs, need)
+    if second is not None and arguments[2].shape[-1] == 1:
+        second = second.sum(-1, keepdim=True)
+    results = [each.contiguous() for each in (zeroth, first, second) if each is not None]
     if need.logs:
-        results[-1] = results[-1].zero_() if shift is None else results[-1].copy_(shift)
-    for order, moment in enumerate(sums[: need.order + 1]):
-        results[order] = moment.sum_to_size(results[order].shape).contiguous()  # type: ignore[union-attr]
+        wide = widest_float(zeroth.device)
+        results.append(
+            zeroth.new_zeros(zeroth.shape, dtype=wide)
+            if shift is None
+            else shift.to(wide).contiguous()
+        )
     return results
 
 
-def _operator_shapes(backend: str, *arguments: object) -> list[Tensor]:
-    (x, _, sigma, *_), need = Pairs(*arguments[:-3]), Need(*arguments[-3:])  # type: ignore[arg-type]
+def _operator_shapes(
+    backend: str, x: Tensor, y: Tensor | None, sigma: Tensor, *others: Any
+) -> list[Tensor]:
+    need = Need(*others[-3:])
     shifts = [x.new_empty(x.shape[:-1], dtype=widest_float(x.device))] if need.logs else []
-    shapes = [x.shape[:-1], x.shape, (*x.shape[:-1], sigma.shape[-1])]  # type: ignore[union-attr]
+    shapes = [x.shape[:-1], x.shape, (*x.shape[:-1], sigma.shape[-1])]
     return [*(x.new_empty(shape) for shape in shapes[: need.order + 1]), *shifts]
 
 

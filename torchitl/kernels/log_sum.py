@@ -1,7 +1,6 @@
 """The logarithm of a kernel sum, and its gradients, from a back end's moments.
 
-The code serves tensors and NumPy arrays alike. On a few hundred points a torch operation costs as
-much as the whole sum, and a NumPy operation a fifth of that.
+The code serves tensors and NumPy arrays alike. `wanted` says which arguments take a gradient.
 """
 
 import math
@@ -38,12 +37,20 @@ class LogSum(NamedTuple):
     per_row: bool
     leave_one_out: bool
 
-    def forward(self, backend: Backend, order: int) -> tuple[Values, State]:
+    def needs_columns(self, wanted: Sequence[bool]) -> bool:
+        """Whether the gradients take a second pass, over the transposed pairs."""
+        return self._pulls_columns(wanted) or wanted[4]
+
+    def _pulls_columns(self, wanted: Sequence[bool]) -> bool:
+        return wanted[1] or (wanted[0] and self.y is None and self.per_row)
+
+    def forward(self, backend: Backend, wanted: Sequence[bool]) -> tuple[Values, State]:
         x, y, sigma, row_weights, column_weights, per_row, leave_one_out = self
         library: Any = np if type(x) is np.ndarray else torch
         weights = row_weights if y is None and not per_row else column_weights
         # A row's own term keeps its sum away from 0, unless that term is absent or weighs nothing.
         logs = y is not None or leave_one_out or (per_row and weights is not None)
+        order = 2 if wanted[2] else int(wanted[0])
         need = Need(order, per_row or (logs and row_weights is not None), logs)
         zeroth, first, second, shift = backend(
             Pairs(x, y, sigma, weights, None, leave_one_out), need
@@ -73,7 +80,7 @@ class LogSum(NamedTuple):
         """By x, y, sigma and the two weights."""
         x, y, sigma, row_weights, column_weights, per_row, _ = self
         zeroth, first, second, shift, total, factors = state
-        wants_x, wants_y, wants_sigma, wants_rows, wants_columns = wanted
+        wants_x, _, wants_sigma, wants_rows, wants_columns = wanted[:5]
         by_x = by_y = by_sigma = by_rows = by_columns = None
         # In a symmetric sum a sample's part as a column equals its part as a row.
         roles = 2 if y is None and not per_row else 1
@@ -93,8 +100,8 @@ class LogSum(NamedTuple):
             by_sigma = by_sigma if sigma.shape[-1] > 1 else by_sigma.sum(-1)[..., None]
             by_sigma = _like(by_sigma * (2 / sigma), x)
 
-        wants_pull = wants_y or (wants_x and y is None and per_row)
-        if wants_pull or wants_columns:
+        if self.needs_columns(wanted):
+            wants_pull = self._pulls_columns(wanted)
             columns = backend(self._transposed(share, shift), Need(int(wants_pull), True, False))
             by_columns = columns.zeroth if wants_columns else None
             if wants_pull:

@@ -10,6 +10,9 @@ Width = float | Tensor
 # No exponent exceeds this once it is shifted, except at a column of weight 0. Capping it there
 # keeps `0 * exp(...)` at 0.
 MAX_EXPONENT = 44.0
+# The gradient by a weight of 0, or a tiny one, may pass float32's range. A softmax would make that
+# NaN, so it is capped.
+MAX_FLOAT32_GRADIENT = 1e36
 
 
 class Pairs(NamedTuple):
@@ -32,6 +35,10 @@ class Need(NamedTuple):
     order: int  # the highest moment
     rows: bool  # each row's zeroth moment is used by itself, not only in a total
     logs: bool  # that moment or total may be tiny, and must be right relative to its own size
+
+
+# Of a plain total, by whether its gradient is wanted.
+TOTAL_NEED = {gradient: Need(int(gradient), rows=False, logs=False) for gradient in (False, True)}
 
 
 class Moments(NamedTuple):

@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchitl.kernels import backends, thresholds, tiled
+from torchitl.kernels import backends, tiled
 from torchitl.kernels.autograd import must_rebuild, needs_gradient, rebuilt_gradients, save, saved
 from torchitl.kernels.devices import can_read, is_transformed, widest_float
 from torchitl.kernels.pairs import Moments, Need, Pairs, Width
-from torchitl.kernels.sums import log_kernel_field
+from torchitl.kernels.shared import log_channel_fields
 
 _NEED = Need(order=1, rows=True, logs=True)
-_MAX_EXTENT = 1e5  # in σ: float64 then has digits to spare for a float32 gradient
+# In σ. Within it, float64 fields have digits to spare for a gradient of this dtype.
+_MAX_EXTENT = {torch.float32: 1e5, torch.float64: 1e2}
 
 
 def kernel_pull(
@@ -54,7 +55,7 @@ class _Pull(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         *sums, log_scale, backend = arguments
-        save(ctx, *sums, log_scale)
+        save(ctx, arguments[:-1])
         ctx.backend = backend
         pairs = _pairs(*sums)
         return _scaled(pairs, backends.moments(backend, pairs, _NEED), log_scale)
@@ -64,7 +65,7 @@ class _Pull(torch.autograd.Function):
         # This needs mixed second moments, which no back end has.
         arguments = saved(ctx)
         x, y, sigma = arguments[:3]
-        if not must_rebuild(grad) and _fields_are_exact_and_pay(x, y, sigma):
+        if not must_rebuild(grad) and _fields_are_exact(x, y, sigma):
             with torch.enable_grad(), backends.use_backend(ctx.backend):
                 found = _gradients_through_fields(arguments, ctx.needs_input_grad, grad)
             # A sample with no other beside it has a field of 0, and that has no logarithm.
@@ -89,17 +90,11 @@ class _Pull(torch.autograd.Function):
         return totals
 
 
-def _fields_are_exact_and_pay(x: Tensor, y: Tensor | None, sigma: Width) -> bool:
-    columns = x if y is None else y
-    if not (can_read(x) and x.dtype == torch.float32 and x.numel()):
+def _fields_are_exact(x: Tensor, y: Tensor | None, sigma: Width) -> bool:
+    if not (can_read(x) and x.numel()):
         return False
-    if (
-        x.shape[-1] > thresholds.PULL_MAX_DIMENSIONS
-        or x.shape[-2] * columns.shape[-2] < thresholds.PULL_MIN_PAIRS
-    ):
-        return False
-    extent = columns.amax(-2, keepdim=True) - columns.amin(-2, keepdim=True)
-    return bool((extent / sigma).max() < _MAX_EXTENT)
+    least, greatest = (x if y is None else y).aminmax(dim=-2, keepdim=True)
+    return bool(((greatest - least) / sigma).max() < _MAX_EXTENT[x.dtype])
 
 
 def _gradients_through_fields(
@@ -113,16 +108,12 @@ def _gradients_through_fields(
     x, y, sigma, weights, log_scale = leaves
     columns = x if y is None else y
     origin = (columns.amin(-2, keepdim=True) - sigma).detach()
-    masses = torch.cat([torch.ones_like(columns[..., :1]), columns - origin], -1).movedim(-1, 0)
-    masses = masses * (1 / columns.shape[-2] if weights is None else weights)
+    masses = torch.cat([torch.ones_like(columns[..., :1]), columns - origin], -1).mT
+    masses = masses * (1 / columns.shape[-2] if weights is None else weights[..., None, :])
     totals = masses.sum(-1, keepdim=True)
-    stacked = [
-        each.expand(len(masses), *each.shape) if isinstance(each, Tensor) else each
-        for each in (x, y, sigma)
-    ]
-    logs = log_kernel_field(stacked[0], stacked[1], stacked[2], masses / totals, y is None)
-    logs = logs + (log_scale[..., None] if isinstance(log_scale, Tensor) else log_scale)
-    fields = (logs.exp() * totals).movedim(0, -1)
+    logs = log_channel_fields(x, y, sigma, masses / totals, y is None)
+    logs = logs + (log_scale[..., None, None] if isinstance(log_scale, Tensor) else log_scale)
+    fields = (logs.exp() * totals).mT
     pull = (fields[..., 1:] - fields[..., :1] * (x - origin)) / (2 * sigma**2)
     found = iter(
         torch.autograd.grad(

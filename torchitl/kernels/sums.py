@@ -9,22 +9,29 @@ whatever is made of it.
 """
 
 import functools
-import importlib
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchitl.kernels import backends, thresholds, tiled
-from torchitl.kernels.autograd import must_rebuild, needs_gradient, rebuilt_gradients, save, saved
+from torchitl.kernels import backends, tiled
+from torchitl.kernels.autograd import (
+    must_rebuild,
+    needs_gradient,
+    rebuilt_gradients,
+    save,
+    saved,
+    solved,
+)
 from torchitl.kernels.devices import can_read, is_transformed
 from torchitl.kernels.log_sum import LogSum, State
 from torchitl.kernels.pairs import Width
 
+NEAR_ONE = -0.02  # a logarithm of which float32 still holds five digits
+
 _ARGUMENTS = len(LogSum._fields)
-_DIFFERENTIABLE = 5  # the first arguments
+_NOTHING_WANTED = (False,) * _ARGUMENTS
 
 
 def log_mean_kernel(
@@ -37,11 +44,22 @@ def log_mean_kernel(
 ) -> Tensor:
     """`log Σ_ij a_i b_j K_ij`, (...). Where y is None, `weights_x` serves for both."""
     plain = y is None and weights_x is None and not leave_one_out and type(sigma) is float
-    if plain and backends.backend_for(x) == "numba" and can_read(x) and x.numel():
-        if x.requires_grad and torch.is_grad_enabled():
-            return _PlainSum.apply(x, sigma)
-        return _plain().value_and_gradient(x, sigma, False)[0]
+    if plain and (solvers := backends.solvers_for(x)):
+        return solved(solvers.plain_total, _differentiable_plain_total, x, sigma)
     return _log_sum(x, y, sigma, weights_x, None if y is None else weights_y, False, leave_one_out)
+
+
+def log_mean_kernel_near_one(x: Tensor, sigma: Width) -> Tensor:
+    """`log_mean_kernel` of a set with itself, for measures that vanish as the kernel widens.
+
+    float32 holds it to 1e-7, however near 0 it is. Where that can be seen, float64 takes over.
+    """
+    value = log_mean_kernel(x, None, sigma)
+    readable = x.dtype == torch.float32 and can_read(value)
+    if readable and np.count_nonzero(value.numpy(force=True) > NEAR_ONE):
+        wide = sigma.double() if isinstance(sigma, Tensor) else sigma
+        return log_mean_kernel(x.double(), None, wide).float()
+    return value
 
 
 def log_kernel_field(
@@ -56,37 +74,35 @@ def log_kernel_field(
 
 
 def _log_sum(*arguments: Any) -> Tensor:
+    if solvers := backends.solvers_for(arguments[0]):
+        value = solved(solvers.log_sum, _differentiable_log_sum, *arguments)
+        if value is not None:
+            return value
     if is_transformed():
         return _differentiable_log_sum(*arguments)
     backend = backends.backend_for(arguments[0])
-    small = (
-        backend == "numba"
-        and not torch.compiler.is_compiling()
-        and 0 < arguments[0].numel() <= thresholds.NUMPY_MAX_ELEMENTS
-    )
     if needs_gradient(arguments):
-        return _ArraySum.apply(*arguments) if small else _TensorSum.apply(*arguments, backend)
-    if small:
-        return _as_tensor(_array_forward(_as_arrays(arguments), 0)[0])
-    return LogSum(*arguments).forward(functools.partial(backends.moments, backend), 0)[0]
+        return _Sum.apply(*arguments, backend)
+    moments = functools.partial(backends.moments, backend)
+    return LogSum(*arguments).forward(moments, _NOTHING_WANTED)[0]
 
 
 def _differentiable_log_sum(*arguments: Any) -> Tensor:
-    return LogSum(*arguments).forward(tiled.differentiable_moments, 0)[0]
+    """A `LogSum` in operations that every autograd mode can follow."""
+    return LogSum(*arguments).forward(tiled.differentiable_moments, _NOTHING_WANTED)[0]
 
 
-def _order(ctx: Any) -> int:
-    """The highest moment that the wanted gradients need."""
-    wanted = ctx.needs_input_grad
-    return 2 if wanted[2] else int(wanted[0])
+def _differentiable_plain_total(x: Tensor, sigma: float) -> Tensor:
+    return _differentiable_log_sum(x, None, sigma, None, None, False, False)
 
 
-class _TensorSum(torch.autograd.Function):
+class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         job, ctx.backend = LogSum(*arguments[:-1]), arguments[-1]
-        value, state = job.forward(functools.partial(backends.moments, ctx.backend), _order(ctx))
-        save(ctx, *job, *state)
+        moments = functools.partial(backends.moments, ctx.backend)
+        value, state = job.forward(moments, ctx.needs_input_grad)
+        save(ctx, (*job, *state))
         return value
 
     @staticmethod
@@ -95,73 +111,5 @@ class _TensorSum(torch.autograd.Function):
         job, state = LogSum(*values[:_ARGUMENTS]), State(*values[_ARGUMENTS:])
         if must_rebuild(grad):
             return rebuilt_gradients(ctx, _differentiable_log_sum, job, grad)
-        backend = functools.partial(backends.moments, ctx.backend)
-        return (
-            *job.gradients(backend, state, grad, ctx.needs_input_grad[:_DIFFERENTIABLE]),
-            None,
-            None,
-            None,
-        )
-
-
-class _ArraySum(torch.autograd.Function):
-    """The same in NumPy, for small sums on the CPU."""
-
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        save(ctx, *arguments)
-        job = _as_arrays(arguments)
-        value, state = _array_forward(job, _order(ctx))
-        ctx.arrays = job, state
-        return _as_tensor(value)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if must_rebuild(grad):
-            return rebuilt_gradients(ctx, _differentiable_log_sum, saved(ctx), grad)
-        ctx.saved_tensors  # noqa: B018  # raises if an input was changed in place
-        # Like autograd's own buffers, the arrays must not live as long as a kept loss does.
-        arrays, ctx.arrays = ctx.arrays, None
-        job = arrays[0] if arrays else _as_arrays(saved(ctx))
-        state = arrays[1] if arrays else _array_forward(job, _order(ctx))[1]
-        wanted = ctx.needs_input_grad[:_DIFFERENTIABLE]
-        with np.errstate(all="ignore"):
-            gradients = job.gradients(backends.load("numba"), state, grad.numpy(force=True), wanted)
-        return *[None if each is None else torch.from_numpy(each) for each in gradients], None, None
-
-
-class _PlainSum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, sigma: float) -> Tensor:
-        value, gradient = _plain().value_and_gradient(x, sigma, True)
-        ctx.save_for_backward(x, gradient)
-        ctx.sigma = sigma
-        return value
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, gradient = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            job = LogSum(x, None, ctx.sigma, None, None, per_row=False, leave_one_out=False)
-            return rebuilt_gradients(ctx, _differentiable_log_sum, job, grad)
-        return gradient * (grad[..., None, None] if grad.ndim else grad), None
-
-
-@functools.cache
-def _plain() -> ModuleType:
-    return importlib.import_module("torchitl.kernels.cpu.plain")
-
-
-def _as_arrays(arguments: Any) -> LogSum:
-    return LogSum._make(
-        [each.numpy(force=True) if isinstance(each, Tensor) else each for each in arguments]
-    )
-
-
-def _array_forward(job: LogSum, order: int) -> tuple[Any, State]:
-    with np.errstate(all="ignore"):  # NaN and inf pass silently, as in torch
-        return job.forward(backends.load("numba"), order)
-
-
-def _as_tensor(value: Any) -> Tensor:
-    return torch.from_numpy(np.asarray(value))
+        moments = functools.partial(backends.moments, ctx.backend)
+        return *job.gradients(moments, state, grad, ctx.needs_input_grad), None, None, None

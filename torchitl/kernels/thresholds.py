@@ -16,6 +16,11 @@ SERIES_MIN_POINTS_PER_CELL = {1: 4, 2: 32}
 # From this many pairs on, it pays to order the points in space and skip tiles that are far apart.
 SKIP_TILES_MIN_PAIRS = 2**27
 
+# The two-pass path keeps its distances for the backward pass from this dimension on, and up to
+# this many pairs, which bounds its memory.
+KEEP_MIN_DIMENSIONS = 12
+KEEP_MAX_PAIRS = 2**25
+
 # The torch back end uses a matrix product from this dimension and this many pair coordinates on.
 MATMUL_MIN_DIMENSIONS = 8
 MATMUL_MIN_ELEMENTS = {"cpu": 2**16, "gpu": 2**25}
@@ -33,7 +38,3 @@ TRITON_PRODUCTS_MIN_ELEMENTS = 2**23
 
 # Up to this many coordinates, the arithmetic around a sum on the CPU is quicker in NumPy.
 NUMPY_MAX_ELEMENTS = 2**15
-
-# The gradient of the forces takes d + 1 fields up to this dimension, and from this many pairs.
-PULL_MAX_DIMENSIONS = 8
-PULL_MIN_PAIRS = 2**15

@@ -1,20 +1,25 @@
 """`Pairs` and `Moments` as NumPy arrays with one batch axis."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from torch import Tensor
+
+from torchitl.kernels.pairs import Width
 
 Array = np.ndarray[Any, Any]
+Batched = TypeVar("Batched", bound=Any)
 
 
 class Job(NamedTuple):
-    """See `Pairs`. The last two fields serve rows that are summed again, in the log domain."""
+    """See `Pairs`. The last three fields serve rows that are summed again, in the log domain."""
 
     x: Array  # (B, N, d)
     y: Array | None  # (B, M, d)
     sigma: Array  # (B, 1) or (B, d), float64
     weights: Array | None = None  # (B, M)
     leave_one_out: bool = False
+    shifts: Array | None = None  # (B, N), float64
     offsets: Array | None = None  # (B, M), float64
     skip: Array | None = None  # (B, N): the column that each row leaves out, or -1
 
@@ -31,10 +36,6 @@ class Job(NamedTuple):
     def mass(self) -> int:
         """The sum of a set's weights, where logarithms are wanted."""
         return self.columns.shape[1] if self.weights is None else 1
-
-    def sets(self, which: Any) -> "Job":
-        """The job of some of the sets."""
-        return Job(*(field[which] if isinstance(field, np.ndarray) else field for field in self))  # type: ignore[arg-type]
 
 
 class Sums(NamedTuple):
@@ -54,5 +55,23 @@ class Sums(NamedTuple):
             np.zeros((sets, count, job.sigma.shape[1] * (order > 1)), x.dtype),
         )
 
-    def sets(self, which: Any) -> "Sums":
-        return Sums(self.zeroth[which], self.first[which], self.second[which])
+
+def of_sets(arrays: Batched, which: Any) -> Batched:
+    """The same named tuple, for some of the sets."""
+    return arrays._make(each[which] if isinstance(each, np.ndarray) else each for each in arrays)
+
+
+def as_array(values: Tensor | Array, shape: tuple[int, ...]) -> Array:
+    """A contiguous, writable array; without a copy where possible. Each other kind would need its
+    own compiled code."""
+    array = values.numpy(force=True) if isinstance(values, Tensor) else values
+    return (array if array.flags.carray else array.copy()).reshape(shape)
+
+
+def as_widths(sigma: Width | Array, sets: int) -> Array:
+    """(B, 1) or (B, d), float64."""
+    if isinstance(sigma, float):
+        widths = np.empty((sets, 1))
+        widths.fill(sigma)  # `np.full` takes three times as long
+        return widths
+    return as_array(sigma, (sets, -1)).astype(np.float64)

@@ -19,6 +19,18 @@ def fma(_: Any, left: Any, right: Any, addend: Any) -> Any:
 
 
 @intrinsic
+def add_squared_difference(_: Any, total: Any, left: Any, right: Any, factor: Any) -> Any:
+    """`total + factor (left - right)²`, row by row. A whole block of differences beside the total
+    would fill all registers, and spill one."""
+
+    def emit(code: Emitter, total: Any, left: Any, right: Any, factor: Any) -> Any:
+        difference = code.builder.fsub(left, right)
+        return code.call("fmuladd", code.builder.fmul(difference, factor), difference, total)
+
+    return rowwise((total, left, right, factor), emit)
+
+
+@intrinsic
 def exact_fma(_: Any, left: Any, right: Any, addend: Any) -> Any:
     """`left * right + addend` for float64 scalars, rounded once on every processor."""
 
@@ -109,6 +121,16 @@ def _define_constant(rows: int) -> Any:
 
 # (array, number): that number in every lane, in the array's precision.
 full_row, full_block = _define_constant(1), _define_constant(ROWS)
+
+
+@intrinsic
+def sum_of_rows(_: Any, block: Any) -> Any:
+    """The one row that is a block's sum."""
+
+    def emit(code: Emitter, block: Any) -> list[Any]:
+        return [functools.reduce(code.builder.fadd, code.rows(*block))]
+
+    return typed(Lanes(block.dtype, 1), block, (block,), emit)
 
 
 @intrinsic

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from torchitl._jit import jit_helper, jit_reordered
-from torchitl.kernels.cpu.arrays import Array, Job
-from torchitl.kernels.cpu.backend import array_moments, as_array
-from torchitl.kernels.cpu.plain import TOTAL_NEED
+from torchitl.kernels.cpu.arrays import Array, Job, as_array
+from torchitl.kernels.cpu.backend import array_moments
 from torchitl.kernels.mee import (
     BIWEIGHT_STEPS,
     BIWEIGHT_WINDOW,
@@ -19,6 +18,8 @@ from torchitl.kernels.mee import (
     Settings,
     least_spread,
 )
+from torchitl.kernels.pairs import TOTAL_NEED
+from torchitl.kernels.sums import NEAR_ONE
 
 _LEAST_SPREAD = {dtype: least_spread(dtype) for dtype in (torch.float32, torch.float64)}
 
@@ -41,6 +42,10 @@ def loss_and_gradient(
     sigmas, statistics = np.empty((outputs, 1)), np.empty((outputs, 2))
     _statistics(ordered, sigma or 0.0, width, _LEAST_SPREAD[input.dtype], sigmas, statistics)
     sums, _ = array_moments(Job(errors, None, sigmas), TOTAL_NEED[gradient])
+    may_be_wide = errors.itemsize == 4 and (sigma or width > 1)
+    if may_be_wide and np.count_nonzero(sums.zeroth.sum(1) > math.exp(NEAR_ONE) * count * count):
+        errors = errors.astype(np.float64)  # as in `log_mean_kernel_near_one`
+        sums, _ = array_moments(Job(errors, None, sigmas), TOTAL_NEED[gradient])
     slopes = np.empty(predicted.shape, predicted.dtype)
     loss = _combine(errors, sums.zeroth, sums.first, sigmas, statistics, tail, slopes)
     return torch.scalar_tensor(loss, dtype=input.dtype), torch.from_numpy(slopes.reshape(shape))

@@ -33,18 +33,13 @@ def _cost(quadrature: Quadrature, dimensions: int) -> int:
     return int((quadrature.window // COARSE.window) ** dimensions)
 
 
-def series_pays(job: Job, need: Need) -> bool:
-    """Whether the sets are large enough, in few enough dimensions."""
-    _, count, dimensions = job.x.shape
+def series_pays(rows: int, columns: int | None, dimensions: int, float32_rows: bool) -> bool:
+    """Whether the sets are large enough, in few enough dimensions. Each row needs the fine grid."""
     if dimensions not in thresholds.SERIES_MIN_PARTNERS:
         return False
-    partners = count / 2 if job.y is None else 2 / (1 / count + 1 / job.y.shape[1])
-    cost = (
-        thresholds.FINE_PLANE_HANDICAP
-        if dimensions == 2 and need.rows and job.x.itemsize == 4
-        else 1
-    )
-    return bool(partners >= thresholds.SERIES_MIN_PARTNERS[dimensions] * cost)
+    partners = rows / 2 if columns is None else 2 / (1 / rows + 1 / columns)
+    cost = thresholds.FINE_PLANE_HANDICAP if dimensions == 2 and float32_rows else 1
+    return partners >= thresholds.SERIES_MIN_PARTNERS[dimensions] * cost
 
 
 def series_sums(job: Job, sums: Sums, need: Need) -> Array | float | None:

@@ -9,9 +9,10 @@ import math
 
 import numpy as np
 
-from torchitl._jit import jit_helper
+from torchitl._jit import jit_helper, jit_optional
 from torchitl.kernels.cpu.arrays import Array
 from torchitl.kernels.cpu.lane_math import (
+    add_squared_difference,
     exp2,
     fma,
     full_block,
@@ -34,11 +35,38 @@ from torchitl.kernels.cpu.lane_memory import (
 from torchitl.kernels.cpu.lanes import ROWS
 from torchitl.kernels.pairs import MAX_EXPONENT
 
-_LOG2_E = math.log2(math.e)
+LOG2_E = math.log2(math.e)
 _COORDINATES_PER_SUM = 64  # a longer float32 sum rounds too much, and leaves the first cache
 
 # The block and lane of the first row, and the first and the end block of columns.
 Place = tuple[int, int, int, int]
+
+
+@jit_helper
+def columns_of(tiles: Array, tile: int, blocks: int, y: Array) -> tuple[int, int]:
+    """The first and the end block of a listed tile's columns."""
+    first = tiles[tile, 1] * blocks
+    return first, first + blocks if first + blocks < len(y) else len(y)
+
+
+@jit_helper
+def rows_of(tiles: Array, tile: int, size: int, count: int) -> range:
+    """The first row of each of its strips."""
+    first = tiles[tile, 0] * size
+    return range(first, first + size if first + size < count else count, ROWS)
+
+
+@jit_helper
+def place_of(i: int, lanes: int, start: int, end: int, symmetric: bool) -> Place:
+    """Of the strip from row i in a tile. A symmetric sum has no blocks left of the diagonal."""
+    block = i // lanes
+    return block, i % lanes, block if symmetric and block > start else start, end
+
+
+@jit_optional
+def given(flag: bool | None, value: Array) -> Array:
+    """The value, or None with the flag."""
+    return value
 
 
 @jit_helper
@@ -50,9 +78,9 @@ def squared_distances(x: Array, y: Array, stretch: Array | None, at: Place, stri
         for j in range(first, end):
             total = full_block(x, 0)
             for k in range(start, stop if stop < x.shape[1] else x.shape[1]):
-                difference = load_column(x, (block, k, lane)) - load_row(y, (j, k, 0))
-                stretched = difference if stretch is None else difference * stretch[0, 1, k]
-                total = fma(stretched, difference, total)
+                rows, columns = load_column(x, (block, k, lane)), load_row(y, (j, k, 0))
+                rate = 1.0 if stretch is None else stretch[0, 1, k]
+                total = add_squared_difference(total, rows, columns, rate)
             if start:
                 total = total + load_block(strip, (j - first, 0, 0))
             store(strip, (j - first, 0, 0), total)
@@ -121,14 +149,14 @@ def add_zeroth(
         elif offsets is not None:
             kernel = _capped_exp(squared * -rate + load_row(offsets, (j, 0, 0)))
         else:
-            kernel = exp2(squared * (-rate * _LOG2_E))
+            kernel = exp2(squared * (-rate * LOG2_E))
         if mirror is not None:
             mirrored = (
                 kernel if weights is None else kernel * load_column(weights, (block, 0, lane))
             )
             add_column_products(mirror, (j - tile_start, 0, 0), mirrored, 1)
             if radial is not None:
-                add_column_products(mirror, (j - tile_start, last, 0), mirrored, _finite(squared))
+                add_column_products(mirror, (j - tile_start, last, 0), mirrored, finite(squared))
             if weights is not None:
                 store(strip, (len(strip) // 2 + j - first, 0, 0), mirrored)
         if weights is not None:
@@ -136,21 +164,21 @@ def add_zeroth(
         store(strip, (j - first, 0, 0), kernel)
         total = total + kernel
         if radial is not None:
-            spread = fma(kernel, _finite(squared), spread)
+            spread = fma(kernel, finite(squared), spread)
     add_row_sums(totals, (block, 0, lane), total)
     if radial is not None:
         add_row_sums(totals, (block, last, lane), spread)
 
 
 @jit_helper
-def _finite(squared: Array) -> Array:
+def finite(squared: Array) -> Array:
     """It may meet a kernel of 0."""
     return minimum(squared, 1e38)
 
 
 @jit_helper
 def _capped_exp(exponent: Array) -> Array:
-    return exp2(minimum(exponent, MAX_EXPONENT) * _LOG2_E)
+    return exp2(minimum(exponent, MAX_EXPONENT) * LOG2_E)
 
 
 @jit_helper
@@ -175,7 +203,7 @@ def add_moment(
         for j in range(first, end):
             factor = rows - load_row(y, (j, k, 0))
             if squared is not None:
-                factor = _finite(factor * factor)
+                factor = finite(factor * factor)
             kernel = load_block(strip, (j - first, 0, 0))
             total = fma(kernel, factor, total)
             if mirror is not None:

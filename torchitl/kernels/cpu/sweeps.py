@@ -5,7 +5,7 @@
 
 import numpy as np
 
-from torchitl._jit import jit, jit_helper, jit_optional
+from torchitl._jit import jit, jit_helper
 from torchitl.kernels.cpu import strips
 from torchitl.kernels.cpu.arrays import Array
 from torchitl.kernels.cpu.lane_memory import aligned_zeros
@@ -17,23 +17,7 @@ from torchitl.kernels.cpu.packing import (
     packed_zeros,
     split_scale,
 )
-
-
-@jit_helper
-def _columns_of(tiles: Array, tile: int, blocks: int, y: Array) -> tuple[int, int]:
-    first = tiles[tile, 1] * blocks
-    return first, first + blocks if first + blocks < len(y) else len(y)
-
-
-@jit_helper
-def _rows_of(tiles: Array, tile: int, size: int, count: int) -> range:
-    first = tiles[tile, 0] * size
-    return range(first, first + size if first + size < count else count, ROWS)
-
-
-@jit_optional
-def _given(flag: bool | None, value: Array) -> Array:
-    return value
+from torchitl.kernels.cpu.strips import columns_of, given, place_of, rows_of
 
 
 @jit
@@ -63,7 +47,7 @@ def add_moments(
     sets, count, dimensions = x.shape
     lanes, slots = lanes_of(like), 1 + first.shape[2] + second.shape[2]
     strip = aligned_zeros((2 * size // lanes, ROWS, lanes), like)
-    mirror = _given(symmetric, aligned_zeros((size // lanes, slots, lanes), like))
+    mirror = given(symmetric, aligned_zeros((size // lanes, slots, lanes), like))
     for s in range(sets):
         parts = split_scale(sigma, s, dimensions)
         rows, poison = pack_points(x, s, parts, lanes, like)
@@ -73,7 +57,7 @@ def add_moments(
         totals = packed_zeros(count, slots, lanes, sigma)
         _sum_tiles(
             rows, columns, (count, count if y is None else y.shape[1]),
-            parts[0, 1, 0] if stretched is None else 1.0, _given(stretched, parts),
+            parts[0, 1, 0] if stretched is None else 1.0, given(stretched, parts),
             pack_values(weights, s, lanes, like),
             pack_values(shifts, s, lanes, like),
             pack_values(offsets, s, lanes, like),
@@ -105,13 +89,12 @@ def _sum_tiles(
 ) -> None:
     lanes, blocks = lanes_of(strip), len(strip) // 2
     for tile in range(len(tiles)):
-        start, end = _columns_of(tiles, tile, blocks, y)
-        for i in _rows_of(tiles, tile, blocks * lanes, counts[0]):
-            on_diagonal = mirror is not None and i // lanes >= start
-            at = (i // lanes, i % lanes, i // lanes if on_diagonal else start, end)
+        start, end = columns_of(tiles, tile, blocks, y)
+        for i in rows_of(tiles, tile, blocks * lanes, counts[0]):
+            at = place_of(i, lanes, start, end, mirror is not None)
             strips.squared_distances(x, y, stretch, at, strip)
             strips.drop_absent(counts[1], skip, at, strip)
-            if on_diagonal:
+            if mirror is not None and at[0] == at[2]:
                 strips.drop_diagonal_and_below(at, strip)
             strips.add_zeroth(
                 rate, weights, shifts, offsets, radial, at, strip, totals, mirror, start
@@ -155,10 +138,10 @@ def raise_shifts(
         for i in range(count):
             nearest[i // lanes, 0, i % lanes] = np.inf
         for tile in range(len(tiles)):
-            start, end = _columns_of(tiles, tile, len(strip), columns)
-            for i in _rows_of(tiles, tile, size, count):
-                at = (i // lanes, i % lanes, start, end)
-                strips.squared_distances(rows, columns, _given(stretched, parts), at, strip)
+            start, end = columns_of(tiles, tile, len(strip), columns)
+            for i in rows_of(tiles, tile, size, count):
+                at = place_of(i, lanes, start, end, False)
+                strips.squared_distances(rows, columns, given(stretched, parts), at, strip)
                 strips.drop_absent(y.shape[1], skipped, at, strip)
                 strips.keep_nearest(barriers, at, strip, nearest)
         for i in range(count):

@@ -15,6 +15,19 @@ _TRIAL_PAIRS = 512
 _MIN_SHARE_OUT_OF_REACH = 0.6
 
 
+class Extent(NamedTuple):
+    sets: int
+    rows: int
+    columns: int
+    dimensions: int
+    symmetric: bool  # only the tiles on and above the diagonal are visited
+
+
+def tile_size(dimensions: int) -> int:
+    """Points per tile, such that a tile's coordinates and column sums stay in the second cache."""
+    return 256 if dimensions <= 256 else 128 if dimensions <= 768 else 64
+
+
 @functools.lru_cache(maxsize=16)
 def all_tiles(first_row: int, end_row: int, columns: int, upper: bool) -> Array:
     """Every (row tile, column tile) of some rows, or those on and above the diagonal."""
@@ -22,9 +35,19 @@ def all_tiles(first_row: int, end_row: int, columns: int, upper: bool) -> Array:
     return _listed(wanted, first_row, upper)
 
 
-def every_tile(job: Job, size: int) -> Iterator[Array]:
-    rows, columns = -(-job.x.shape[1] // size), -(-job.columns.shape[1] // size)
-    return (all_tiles(*run, columns, job.y is None) for run in row_runs(rows, columns))
+def every_tile(extent: Extent) -> Iterator[Array]:
+    size = tile_size(extent.dimensions)
+    rows, columns = -(-extent.rows // size), -(-extent.columns // size)
+    return (all_tiles(*run, columns, extent.symmetric) for run in row_runs(rows, columns))
+
+
+def equal_shares(listed: Array, parts: int, extent: Extent) -> list[Array]:
+    """Runs of about equally many pairs. A tile at an edge or on the diagonal has fewer."""
+    size = tile_size(extent.dimensions)
+    pairs = ([extent.rows, extent.columns] - size * listed).clip(max=size).prod(axis=1)
+    pairs //= 1 + (extent.symmetric & (listed[:, 0] == listed[:, 1]))
+    middles = pairs.cumsum() - pairs / 2
+    return np.split(listed, middles.searchsorted(pairs.sum() * np.arange(1, parts) / parts))
 
 
 def regrouped(lists: Iterable[Array], length: int) -> Iterator[Array]:
@@ -78,19 +101,21 @@ def row_runs(rows: int, columns: int) -> list[tuple[int, int]]:
     return [(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
-def tiles_in_reach(job: Job, size: int, shift: Array | None, upper: bool) -> Iterator[Array]:
+def tiles_in_reach(job: Job) -> Iterator[Array]:
     """The tiles that hold a pair whose exponent, with shift and offset, is above the cutoff."""
+    size, upper = tile_size(job.x.shape[2]), job.y is None
     lift: Array | int = 0 if job.offsets is None else per_tile(np.maximum, job.offsets[0], size)
     if not upper:
         lift = np.where(per_tile(np.maximum, job.present[0], size), lift, -np.inf)
-    drop = np.zeros(job.x.shape[1]) if shift is None else shift[0]
+    drop = np.zeros(job.x.shape[1]) if job.shifts is None else job.shifts[0]
     reach = CUTOFF[job.x.itemsize] - per_tile(np.minimum, drop, size)[:, None]
     for start, least, _ in box_distances(job, size):
         yield _listed(least <= reach[start : start + len(least)] + lift, start, upper)
 
 
-def tiles_with_nearest(job: Job, size: int) -> Iterator[Array]:
+def tiles_with_nearest(job: Job) -> Iterator[Array]:
     """The tiles that can hold a row's nearest column, padding aside."""
+    size = tile_size(job.x.shape[2])
     # Of two present columns, at least one is not left out.
     present = per_tile(np.add, job.present[0].astype(np.int64), size)
     for start, least, greatest in box_distances(job, size):
@@ -98,7 +123,7 @@ def tiles_with_nearest(job: Job, size: int) -> Iterator[Array]:
         yield _listed((least <= bound) & (present > 0), start, upper=False)
 
 
-def mostly_out_of_reach(job: Job, shifted: bool) -> bool:
+def mostly_out_of_reach(job: Job) -> bool:
     """Whether most of a fixed sample of the pairs of a single finite set could be skipped."""
     x, y = job.x[0], job.columns[0]
     rows, columns = np.random.default_rng(0).integers([len(x), len(y)], size=(_TRIAL_PAIRS, 2)).T
@@ -106,18 +131,19 @@ def mostly_out_of_reach(job: Job, shifted: bool) -> bool:
     # Boxes in many dimensions overlap in most of them, so only the widest few can part two tiles.
     parted = np.sort(t * t, axis=1)[:, -3:].sum(axis=1) > CUTOFF[x.itemsize]
     parted |= job.y is not None and ~job.present[0, columns]
-    parted |= x.shape[1] <= 2 and (shifted or job.offsets is not None)  # few tiles are nearest
+    in_logs = job.shifts is not None or job.offsets is not None
+    parted |= in_logs and x.shape[1] <= 2  # few tiles are nearest
     return bool(
         parted.mean() > _MIN_SHARE_OUT_OF_REACH
         and all(np.isfinite(a).all() for a in (x, y, job.sigma))
     )
 
 
-def spatial_order(points: Array, sigma: Array, size: int) -> Array:
-    """A permutation after which each run of `size` points is a leaf of a k-d tree."""
+def spatial_order(points: Array, sigma: Array) -> Array:
+    """A permutation after which each tile is a leaf of a k-d tree."""
     if points.shape[1] == 1:
         return np.argsort(points[:, 0])
-    order = np.arange(len(points))
+    order, size = np.arange(len(points)), tile_size(points.shape[1])
     pending = [order]
     while pending:
         node = pending.pop()

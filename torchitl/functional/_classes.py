@@ -1,0 +1,72 @@
+"""Class labels as a variable."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchitl._inputs import batch_shape, check_device, check_tensor, with_batch
+from torchitl.functional._parzen import Parzen
+from torchitl.kernels.devices import widest_float
+
+# Classes are laid this many σ apart on an extra axis, where the kernel between them is e^-256.
+_CLASS_DISTANCE = 32
+
+
+class Classes(NamedTuple):
+    """A discrete variable, with the sums of a `Parzen` whose kernel is 1 within a class."""
+
+    points: Tensor  # (..., N, 1): each class's place on that axis
+    shares: Tensor  # (..., N): the total weight of each sample's class
+    sigma: float = 1.0
+
+    @classmethod
+    def of(cls, labels: Tensor, x: Parzen) -> "Classes":
+        """From labels that have the batch axes of x."""
+        labels = labels.detach().contiguous()
+        labels = labels if labels.is_floating_point() else labels.long()
+        ordered, order = labels.sort()
+        starts = (ordered != torch.cat([ordered[..., :1], ordered[..., :-1]], -1)).cumsum(-1)
+        ranks = torch.zeros_like(starts).scatter(-1, order, starts)
+        dtype = x.points.dtype
+        if x.weights is None:
+            counts = torch.zeros_like(ranks).scatter_add(-1, ranks, torch.ones_like(ranks))
+            totals = counts.to(dtype) / labels.shape[-1]
+        else:
+            wide = x.weights.to(widest_float(labels.device))
+            totals = torch.zeros_like(wide).scatter_add(-1, ranks, wide).to(dtype)
+        poison = (labels * 0).to(dtype)
+        return cls(poison.add(ranks, alpha=_CLASS_DISTANCE)[..., None], totals.gather(-1, ranks))
+
+    def joined_with(self, x: Parzen) -> Parzen:
+        sigma = unit = x.sigma
+        if isinstance(sigma, Tensor):
+            unit = sigma[..., :1].detach()
+            sigma = sigma if sigma.shape[-1] == 1 else torch.cat([sigma, unit], -1)
+        axis = self.points * unit
+        return x._replace(points=torch.cat([x.points, axis], -1), sigma=sigma)
+
+    def log_field(self) -> Tensor:
+        # A class of nothing but padding must not give 0 · log 0.
+        return self.shares.clamp(min=math.sqrt(torch.finfo(self.shares.dtype).tiny)).log()
+
+    def log_normaliser(self) -> float:
+        return 0.0
+
+
+def with_classes(x: Parzen, labels: Tensor) -> tuple[Parzen, Classes]:
+    """x and its labels, (..., N) or (..., N, 1), with equal batch axes."""
+    check_tensor("y", labels)
+    check_device("y", labels, "x", x.points)
+    count = x.points.shape[-2]
+    if labels.ndim > 1 and labels.shape[-2:] == (count, 1):
+        labels = labels.squeeze(-1)
+    if labels.shape[-1:] != (count,):
+        raise ValueError(
+            f"with discrete_y, y must hold one class label per sample, shaped (..., {count}), "
+            f"got {tuple(labels.shape)}"
+        )
+    batch = batch_shape({"x": x.points.shape[:-2], "y": labels.shape[:-1]})
+    x = x.expanded(batch)
+    return x, Classes.of(with_batch(labels, batch, 1), x)
