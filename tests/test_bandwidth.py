@@ -137,3 +137,11 @@ def test_median_of_wide_data_ignores_padding_and_sees_interleaved_classes(count)
         bandwidth.median(x).item()
     )
     assert bandwidth.median(x) > 1.1 * bandwidth.median(x[::2])
+
+
+@pytest.mark.parametrize("rule", [bandwidth.median, bandwidth.silverman])
+@pytest.mark.parametrize("shape", [(2, 1), (40, 3), (300, 1), (3, 300, 5), (40, 70), (2, 300, 70)])
+@pytest.mark.parametrize("decimals", [0, 6])
+def test_the_cpu_shortcuts_equal_plain_torch(rule, shape, decimals):
+    x = torch.randn(shape).round(decimals=decimals)
+    torch.testing.assert_close(rule(x), torch.func.vmap(rule)(x[None])[0])

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from torchitl.kernels.devices import can_read
+from torchitl.kernels.pairs import Values
 
 
 def sort_values(values: Tensor) -> Tensor:
@@ -16,22 +17,24 @@ def sort_values(values: Tensor) -> Tensor:
     return values.detach().sort().values
 
 
-def quartile(ordered: Tensor, quarters: int, count: Tensor | None = None) -> Tensor:
+def quartile(ordered: Values, quarters: int, count: Tensor | None = None) -> Values:
     """The interpolated quartile, (..., 1), of sorted values or of the first `count` (..., 1)."""
     if count is None and torch.compiler.is_compiling():  # one graph must serve every size
         count = torch.full((1,), ordered.shape[-1], device=ordered.device)
     if count is None:
         rank, rest = divmod(quarters * (ordered.shape[-1] - 1), 4)
         low = ordered[..., rank : rank + 1]
-        return low.lerp(ordered[..., rank + 1 : rank + 2], rest / 4) if rest else low
+        return low + (ordered[..., rank + 1 : rank + 2] - low) * (rest / 4) if rest else low
     place = ((count - 1).clamp(min=0) * quarters).expand(*ordered.shape[:-1], 1)
     low, high = ordered.gather(-1, place // 4), ordered.gather(-1, (place + 3) // 4)
     return low.lerp(high, (place % 4).to(ordered.dtype) / 4)
 
 
+def median_of_sorted(ordered: Values, count: Tensor | None = None) -> Values:
+    return quartile(ordered, 2, count)
+
+
 def median_of_positive(values: Tensor) -> Tensor:
     """The median of the values above 0, (..., 1), or 0 if there are none."""
     ordered = -sort_values(-values)
-    if can_read(ordered) and ordered.numel() and ordered[..., -1].min() > 0:
-        return quartile(ordered, 2)
-    return quartile(ordered, 2, (ordered > 0).sum(-1, keepdim=True))
+    return median_of_sorted(ordered, (ordered > 0).sum(-1, keepdim=True))

@@ -1,10 +1,12 @@
 """What all rules do before and after their own work."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchitl._inputs import as_floats, as_points, batch_shape, result_dtype, with_batch
 from torchitl._weights import as_weights
+from torchitl.kernels.pairs import Values
 
 _SHRINK = 4  # exact, and then no difference of finite samples overflows
 
@@ -19,14 +21,18 @@ def detached_points(x: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor |
     return with_batch(points, batch, 2), with_batch(present, batch, 1)
 
 
-def as_width(width: Tensor, x: Tensor) -> Tensor:
+def as_width(width: Values, x: Tensor) -> Tensor:
     """Finish a (..., 1, 1) or (..., 1, d) width of the shrunk samples `x`.
 
     A constant column has no scale, so it takes the widest column's, and a constant set takes 1.
     """
+    shape = width.shape[:-2] if x.ndim == 1 and width.ndim == 2 else width.shape
+    if isinstance(width, np.ndarray):
+        if np.count_nonzero((width > 1e-30) & (width < 1e30)) == width.size:  # nothing to mend
+            return torch.from_numpy((width * _SHRINK).reshape(shape)).to(result_dtype(x))
+        width = torch.from_numpy(width)
     width = (width * _SHRINK).to(result_dtype(x))
     if width.shape[-1] > 1:
         width = torch.where(width == 0, width.amax(-1, keepdim=True), width)
     limits = torch.finfo(width.dtype)
-    width = width.masked_fill(width == 0, 1).clamp(limits.tiny, limits.max)
-    return width.reshape(width.shape[:-2]) if x.ndim == 1 and width.ndim == 2 else width
+    return width.masked_fill(width == 0, 1).clamp(limits.tiny, limits.max).reshape(shape)

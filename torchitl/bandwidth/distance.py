@@ -2,7 +2,9 @@
 
 import functools
 import math
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,67 +38,71 @@ def median(x: Tensor, *, weights: Tensor | None = None) -> Tensor:
         tensor(1.2500)
     """
     points, present = detached_points(x, weights)
+    if present is None and can_read(points) and points.numel():
+        found = _compiled_median(points)
+        if found is not None:
+            return as_width(found / 2, x)
     if present is not None:
         # Padding moves to the end, and becomes a copy of the first sample.
         present, order = present.to(torch.uint8).sort(dim=-1, descending=True, stable=True)
         points = points.take_along_dim(order[..., None], -2)
         points = points.where(present[..., None] != 0, points[..., :1, :])
     extent = (points.amax(-2) - points.amin(-2)).amax(-1)[..., None, None]
-    if points.shape[-1] >= _WIDE:
-        points, present = _subsample(points, present)
-    typical = median_of_positive(_distances(points, present))[..., None]
+    typical = median_of_positive(_distances(*_subsample(points, present)))[..., None]
     # If all chosen pairs are ties, the few other samples set the scale.
     return as_width(torch.where(typical > 0, typical, extent) / 2, x)
 
 
+def _compiled_median(points: Tensor) -> Any:
+    """The usual case, many times faster. None if all pairs tie, or squares are out of range."""
+    from torchitl.bandwidth._pair_median import median_distances
+
+    *batch, size, dimensions = points.shape
+    sets = points.contiguous().numpy().reshape(-1, size, dimensions)
+    medians = median_distances(sets, *_cached_pairs(size, dimensions))
+    in_range = np.count_nonzero((medians > 1e-140) & (medians < math.inf)) == len(medians)
+    return medians.reshape(*batch, 1, 1) if in_range else None
+
+
+@functools.lru_cache(maxsize=16)
+def _cached_pairs(size: int, dimensions: int) -> list[Any]:
+    """The samples that `_distances` would pair after `_subsample`."""
+    chosen = _subsample(torch.arange(size, device="cpu")[:, None].expand(-1, dimensions), None)[0][
+        :, 0
+    ]
+    return [
+        chosen[each].numpy().astype(np.uint64) for each in _pairs(len(chosen), chosen.device, None)
+    ]
+
+
 def _subsample(points: Tensor, present: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """At most 64 samples. In many dimensions their distances are as good as any."""
-    size = points.shape[-2]
-    if size <= _ALL_PAIRS_UP_TO:
+    """In many dimensions the distances among 64 samples are as good as any."""
+    size, dimensions = points.shape[-2:]
+    if size <= _ALL_PAIRS_UP_TO or dimensions < _WIDE:
         return points, present
-    numbers = torch.arange(_ALL_PAIRS_UP_TO, device=points.device)
     if present is None:
-        return _take(points, _scattered(numbers, size)), None
+        return _take(points, _scattered(size, points.device)), None
     count = present.sum(-1, keepdim=True).clamp(min=_ALL_PAIRS_UP_TO)
-    return _take(points, _scattered(numbers, count)), present[..., :_ALL_PAIRS_UP_TO]
+    return _take(points, _scattered(count, points.device)), present[..., :_ALL_PAIRS_UP_TO]
 
 
-def _scattered(numbers: Tensor, count: Tensor | int) -> Tensor:
+def _scattered(count: Tensor | int, device: torch.device) -> Tensor:
     """One index from each of 64 runs, at varying places, as interleaved classes defeat a stride."""
+    numbers = torch.arange(_ALL_PAIRS_UP_TO, device=device)
     start, end = numbers * count // _ALL_PAIRS_UP_TO, (numbers + 1) * count // _ALL_PAIRS_UP_TO
     return start + ((numbers * _STEPS[0] & 0xFFFFFFFF) * (end - start) >> 32)
 
 
 def _distances(points: Tensor, present: Tensor | None) -> Tensor:
     """Of the chosen pairs, (..., pairs)."""
-    *batch, size, dimensions = points.shape
-    if present is None and can_read(points):
-        if dimensions >= _WIDE and size > 1 and points.numel():  # this copies no coordinates
-            found = torch.stack(
-                [torch.pdist(each) for each in points.reshape(-1, size, dimensions)]
-            )
-            if _in_range(found):
-                return found.reshape(*batch, -1)
-        first, second = _cached_pairs(size)
-    else:
-        first, second = _pairs(size, points.device, present)
+    size = points.shape[-2]
+    first, second = _pairs(size, points.device, present)
     # A few pairs at a time: all at once would be many times the size of a small, wide batch.
     runs = row_tiles(first[..., None], points.numel() // size)
     differences = (
         _take(points, first[..., run]).sub_(_take(points, second[..., run])) for run in runs
     )
     return torch.cat([_lengths(each) for each in differences], -1)
-
-
-def _in_range(lengths: Tensor) -> bool:
-    """Whether no square can have overflowed or vanished."""
-    least, greatest = lengths.aminmax()
-    return bool(least > 1e-15 and greatest < math.inf)
-
-
-@functools.lru_cache(maxsize=8)
-def _cached_pairs(size: int) -> tuple[Tensor, Tensor]:
-    return _pairs(size, torch.device("cpu"), None)
 
 
 def _pairs(size: int, device: torch.device, present: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -127,10 +133,6 @@ def _take(points: Tensor, indices: Tensor) -> Tensor:
 def _lengths(vectors: Tensor) -> Tensor:
     if vectors.shape[-1] == 1:
         return vectors.abs_().squeeze(-1)
-    if can_read(vectors) and vectors.numel():
-        lengths = torch.linalg.vector_norm(vectors, dim=-1)
-        if _in_range(lengths):
-            return lengths
     # Each at unit scale, where its squares neither overflow nor vanish.
     unit = vectors.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(vectors.dtype).tiny)
     return torch.linalg.vector_norm(vectors.div_(unit), dim=-1) * unit.squeeze(-1)

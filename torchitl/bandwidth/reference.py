@@ -1,12 +1,16 @@
 """The width that would be best if the data were normal."""
 
 import math
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchitl._order import quartile, sort_values
 from torchitl.bandwidth._shared import as_width, detached_points
+from torchitl.kernels.devices import can_read
+from torchitl.kernels.pairs import Values
 
 _NORMAL_IQR = 1.349
 
@@ -31,24 +35,31 @@ def silverman(x: Tensor, *, weights: Tensor | None = None) -> Tensor:
         tensor(0.9455)
     """
     points, present = detached_points(x, weights)
-    columns, dimensions = points.mT, points.shape[-1]
-    count = None if present is None else present.sum(-1)[..., None, None]
+    size: Any = points.shape[-2]
     if present is not None:
-        columns = columns.where(present[..., None, :], math.inf)
-    ordered = sort_values(columns)
-    lower = quartile(ordered, 1, count)
-    robust = (quartile(ordered, 3, count) - lower) / _NORMAL_IQR
-    size = points.shape[-2] if count is None else count.to(points.dtype)
-    std = _std(ordered - lower, size)
-    spread = torch.where(robust > 0, torch.minimum(std, robust), std)
+        count = present.sum(-1)[..., None, None]
+        spread = _spread(sort_values(points.mT.where(present[..., None, :], math.inf)), count)
+        size = count.to(points.dtype)
+    elif can_read(points):
+        with np.errstate(all="ignore"):
+            spread = _spread(sort_values(points.mT).numpy(), None)
+    else:
+        spread = _spread(sort_values(points.mT), None)
+    dimensions = points.shape[-1]
     return as_width((spread * (4 / (dimensions + 2) / size) ** (1 / (dimensions + 4))).mT, x)
 
 
-def _std(ordered: Tensor, size: Tensor | int) -> Tensor:
-    """Of the first `size` values, which include one near 0. Squares are taken at unit scale."""
-    if isinstance(size, Tensor):
-        ordered = ordered.where(torch.arange(ordered.shape[-1], device=size.device) < size, 0)
-    reach = ordered.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(ordered.dtype).tiny)
-    unit = ordered / reach
-    squares = (unit * unit).sum(-1, keepdim=True) - unit.sum(-1, keepdim=True) ** 2 / size
-    return (squares / (size - 1 + (size == 1))).sqrt() * reach
+def _spread(ordered: Values, count: Tensor | None) -> Values:
+    """Of sorted values, or of the first `count`."""
+    library: Any = np if isinstance(ordered, np.ndarray) else torch
+    lower = quartile(ordered, 1, count)
+    robust = (quartile(ordered, 3, count) - lower) / _NORMAL_IQR
+    offsets = ordered - lower
+    size: Any = ordered.shape[-1]
+    reach = library.maximum(-offsets[..., :1], quartile(offsets, 4, count))
+    if count is not None:
+        size, offsets = count, offsets.where(torch.arange(size, device=count.device) < count, 0)
+    offsets /= reach + (reach == 0)  # at unit scale, squares neither overflow nor vanish
+    squares = (offsets**2).sum(-1, keepdims=True) - offsets.sum(-1, keepdims=True) ** 2 / size
+    std = library.sqrt(squares / (size - 1 + (size == 1))) * reach
+    return library.where(robust > 0, library.minimum(std, robust), std)

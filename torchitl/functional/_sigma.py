@@ -11,6 +11,7 @@ from torch import Tensor
 from torchitl._inputs import as_positive, check_tensor
 from torchitl.bandwidth import RULES
 from torchitl.kernels import Width
+from torchitl.kernels.autograd import needs_gradient
 from torchitl.kernels.devices import can_read
 
 Rule = Callable[[Tensor], Tensor | float]
@@ -45,15 +46,19 @@ def resolve_sigma(
     if callable(sigma):
         sigma = _apply_rule(sigma, *_pooled(sets, weights))
     if isinstance(sigma, Tensor):
-        width = _as_tensor_width(name, sigma, sets[0], from_rule)
-        # A number spares every later step some tensor operations.
-        fixed = width.shape == (1, 1) and can_read(width) and not width.requires_grad
-        return width.item() if fixed else width
+        if not _is_fixed_number(sigma):
+            return _as_tensor_width(name, sigma, sets[0], from_rule)
+        sigma = float(sigma.item())  # which spares every later step some tensor operations
     if from_rule and isinstance(sigma, float) and not math.isfinite(sigma):
         return float(sigma)
     number = as_positive(name, sigma)
     # As a tensor, a width that is annealed needs no new graph for each value.
     return sets[0].new_ones((1, 1)) * number if torch.compiler.is_compiling() else number
+
+
+def _is_fixed_number(sigma: Tensor) -> bool:
+    single = sigma.numel() == 1 and sigma.ndim <= 2 and sigma.is_floating_point()
+    return single and can_read(sigma) and not needs_gradient([sigma])
 
 
 def _pooled(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchitl._inputs import as_number, as_positive, paired, result_dtype
-from torchitl._order import median_of_positive, quartile, sort_values
+from torchitl._order import median_of_positive, median_of_sorted, sort_values
 from torchitl.functional._sigma import Sigma, checked_sigma, resolve_sigma
 from torchitl.kernels import Width, log_mean_kernel_near_one, mee
 
@@ -98,7 +98,7 @@ class ErrorScale(NamedTuple):
     @classmethod
     def of(cls, errors: Tensor) -> "ErrorScale":
         ordered, count = sort_values(errors), errors.shape[-1]
-        median = quartile(ordered, 2)
+        median = median_of_sorted(ordered)
         gaps = min((2 * count + 2) // 3, count - 1)
         shortest = (ordered[:, gaps:] - ordered[:, : count - gaps]).amin(-1, keepdim=True)
         deviations = (ordered - median).abs()
@@ -160,5 +160,5 @@ def _biweight_location(offsets: Tensor, spread: Tensor) -> Tensor:
 
 def _robust_std(targets: Tensor) -> Tensor:
     """Ties at the median are left out, or a target that is mostly 0 would have no scale."""
-    deviations = (targets - quartile(sort_values(targets), 2)).abs()
+    deviations = (targets - median_of_sorted(sort_values(targets))).abs()
     return mee.MAD_TO_STD * median_of_positive(deviations)

@@ -10,9 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchitl.kernels.pairs import MAX_EXPONENT, Backend, Need, Pairs
-
-Values = Any  # a tensor or an array
+from torchitl.kernels.pairs import MAX_EXPONENT, Backend, Need, Pairs, Values
 
 
 class State(NamedTuple):

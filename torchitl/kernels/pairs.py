@@ -1,11 +1,12 @@
 """What a back end is asked for, and what it returns."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 Width = float | Tensor
+Values = Any  # a tensor, or an array where NumPy's quicker operations count
 
 # No exponent exceeds this once it is shifted, except at a column of weight 0. Capping it there
 # keeps `0 * exp(...)` at 0.

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchitl._order import quartile, sort_values
+from torchitl._order import median_of_sorted, quartile, sort_values
 
 _SHORTEST_WINDOW = 64
 _AGREEMENT = 1.5  # in standard errors
@@ -42,4 +42,4 @@ def _centre_and_error(columns: Tensor, statistic: str) -> tuple[Tensor, Tensor]:
         return mean, std / root
     ordered = sort_values(columns)
     # For normal data the median's standard error is 0.93 interquartile ranges over √n.
-    return quartile(ordered, 2), (quartile(ordered, 3) - quartile(ordered, 1)) / root
+    return median_of_sorted(ordered), (quartile(ordered, 3) - quartile(ordered, 1)) / root
