@@ -106,6 +106,6 @@ PATHS = [
         _NO_SERIES | {"SKIP_TILES_MIN_PAIRS": 0},
         _SMALL_TILES | {f"{_CPU}.tiles._MIN_SHARE_OUT_OF_REACH": -1},
     ),
-    Path("series", "numba", (1, 2), f"{_CPU}.grid.gather", _SERIES),
-    Path("series-threads", "numba", (1,), f"{_CPU}.grid.gather", _SERIES | _IN_TORCH, threads=2),
+    Path("series", "numba", (1, 2), f"{_CPU}.grid.overlap", _SERIES),
+    Path("series-threads", "numba", (1,), f"{_CPU}.grid.overlap", _SERIES | _IN_TORCH, threads=2),
 ]

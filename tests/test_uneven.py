@@ -82,7 +82,7 @@ def test_a_single_filled_group_is_refused():
     ids=str,
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize(("count", "dimensions"), [(900, 1), (2500, 2)])
+@pytest.mark.parametrize(("count", "dimensions"), [(900, 1), (3300, 2)])
 def test_a_crowd_among_scattered_points_keeps_the_series(measure, dtype, count, dimensions):
     def draw(*shape):
         return torch.randn(shape) * torch.where(
@@ -97,3 +97,34 @@ def test_a_crowd_among_scattered_points_keeps_the_series(measure, dtype, count, 
         call.args[0].x.shape[1] * call.args[0].columns.shape[1] for call in fused.call_args_list
     ]
     assert 0 < max(pairs) < count**2 / 2
+
+
+@pytest.mark.parametrize("name", ["quadratic_entropy", "potential_field"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_crowded_and_sparse_cells_on_a_line(name, dtype):
+    measure = Measure(name, {"x": 2000}, {"weights": "x"}, logarithmic=name != "potential_field")
+    for weighted in (False, True):
+        arguments = measure.arguments(1, (), torch.tensor(0.375).double(), weighted, draw=_cauchy)
+        assert_matches_reference(measure, arguments, dtype)
+
+
+def _cauchy(*shape):
+    return torch.empty(shape).cauchy_()
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_sets_that_share_a_grid_keep_their_own_results(threads):
+    torch.set_num_threads(threads)
+    x, sigma = _cauchy(300, 600, 1), 0.1 + torch.rand(300, 1, 1)
+    x[3] *= 1e6  # too scattered for a grid
+    x[70] *= 1e-3  # too flat for the coarse one
+    x[200, 5] = torch.nan
+    value, gradients = value_and_gradients(F.quadratic_entropy, {"x": x, "sigma": sigma})
+    assert value.isnan().nonzero().tolist() == [[200]]
+    some = [0, 2, 3, 4, 69, 70, 71, 199, 201, 299]
+    arguments = {"x": x[some].double().requires_grad_(), "sigma": sigma[some].double()}
+    expected = dense.quadratic_entropy(**arguments)
+    expected.backward((torch.tensor(some) % 5 - 1.25).double())
+    for place, index in enumerate(some):
+        assert_near(value[index], expected[place], 1e-5, 1)
+        assert_near(gradients["x"][index], arguments["x"].grad[place], 1e-5)

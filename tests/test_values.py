@@ -1,11 +1,14 @@
 """Known values: worked by hand on three points, and on inputs that break naive code."""
 
+import functools
 import math
 
 import pytest
 import torch
 
 import torchitl
+from tests import dense
+from tests.contract.checks import assert_near
 from tests.paths import PATHS
 from torchitl import functional as F
 
@@ -101,3 +104,40 @@ def test_forces_are_zero_where_the_normaliser_overflows():
     x = torch.randn(20, 600)
     assert not F.information_forces(x, 0.01).any()
     assert not F.pairwise_forces(x, 0.01).any()
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("count", [50, 900])
+@pytest.mark.parametrize("sigma", [3.0, 30.0, 1000.0])
+def test_measures_that_vanish_under_a_wide_kernel_keep_their_digits(backend, count, sigma):
+    x = torch.randn(count)
+    zeros, wide = torch.zeros_like(x), x.double()[:, None]
+    with torchitl.use_backend(backend):
+        loss, entropy = F.mee_loss(zeros, x, sigma, tail=0), F.matrix_entropy(x, sigma, alpha=2)
+    assert_near(loss, dense.mee_loss(0 * wide, wide, sigma, tail=0), 1e-5)
+    assert_near(entropy, dense.matrix_entropy(wide, sigma, alpha=2), 1e-5)
+
+
+def test_weights_of_any_size():
+    x, weights = torch.tensor([0, 0.5, 3]), torch.tensor([1.0, 2.0, 0.0])
+    for scale in (1e-42, 1e-30, 1e38):
+        value = F.quadratic_entropy(x, 1.0, weights=weights * scale)
+        assert value.item() == pytest.approx(1.292808840, rel=1e-4 if scale < 1e-38 else 1e-6)
+
+
+@pytest.mark.parametrize("alpha", [1, 2])
+def test_leave_one_out_needs_two_samples_with_weight(alpha):
+    with pytest.raises(ValueError, match="at least 2 samples"):
+        F.renyi_entropy(torch.randn(3), 1.0, alpha=alpha, weights=torch.eye(3), leave_one_out=True)
+
+
+def test_a_flag_that_is_text_is_refused():
+    x = torch.randn(5)
+    for name, call in [
+        ("leave_one_out", functools.partial(F.quadratic_entropy, x, 1.0)),
+        ("leave_one_out", functools.partial(F.renyi_entropy, x, 1.0, alpha=1)),
+        ("discrete_y", functools.partial(F.cs_mutual_information, x, x, 1.0)),
+        ("centered", functools.partial(F.correntropy, x, x, 1.0)),
+    ]:
+        with pytest.raises(TypeError, match=f"^{name} must be True or False, got 'no'"):
+            call(**{name: "no"})

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import multiprocessing
 import os
+import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -24,10 +25,17 @@ _IMPORTED_IN = os.getpid()
 _CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
+class _State(threading.local):
+    shared = False  # this thread is doing its share of a `thread_map`
+
+
+_state = _State()
+
+
 def thread_count(nanoseconds: float) -> int:
-    """How many of torch's threads are worth using on a job of about this duration."""
+    """How many of torch's threads are free, and worth using on a job of about this duration."""
     affordable = int(nanoseconds / MIN_NANOSECONDS_PER_THREAD)
-    return min(affordable, torch.get_num_threads()) if affordable > 1 else 1
+    return min(affordable, torch.get_num_threads()) if affordable > 1 and not _state.shared else 1
 
 
 def split(count: int, parts: int) -> list[slice]:
@@ -36,7 +44,7 @@ def split(count: int, parts: int) -> list[slice]:
 
 
 def thread_map(function: Callable[[Job], Result], jobs: Iterable[Job]) -> list[Result]:
-    """Run the jobs on as many threads, one of them the caller's. Calls must not be nested."""
+    """Run the jobs on as many threads, one of them the caller's."""
     pending = list(enumerate(jobs))
     if len(pending) == 1:
         return [function(pending[0][1])]
@@ -46,10 +54,13 @@ def thread_map(function: Callable[[Job], Result], jobs: Iterable[Job]) -> list[R
 
     def work() -> None:
         try:
+            _state.shared = True
             for index, job in queue:
                 results[index] = function(job)
         except BaseException as failure:  # Ctrl-C too, which a C caller would swallow
             failures.append(failure)
+        finally:
+            _state.shared = False
 
     _team(os.getpid())(work, len(pending))
     if failures:

@@ -12,9 +12,7 @@ from torch import Tensor
 from torchitl.kernels import thresholds
 from torchitl.kernels.devices import device_kind, widest_float
 from torchitl.kernels.pairs import Need, Pairs, Width
-from torchitl.kernels.quadrature import COARSE, FINE
-
-_TOLERANCE = {torch.float32: 2e-6, torch.float64: 1e-11}  # of a sum whose logarithm is taken
+from torchitl.kernels.quadrature import COARSE, FINE, TOLERANCE
 
 
 def series_fits(pairs: Pairs) -> bool:
@@ -36,7 +34,7 @@ def block_capacity(points: int) -> int:
 
 def floor_share(dtype: torch.dtype) -> float:
     """The share of the largest node value near it from which a sum is right in its logarithm."""
-    return FINE.error / _TOLERANCE[dtype]
+    return FINE.error / TOLERANCE[dtype.itemsize]
 
 
 def faint_rows(zeroth: Tensor, floors: Tensor | float, need: Need) -> Tensor:

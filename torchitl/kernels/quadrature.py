@@ -31,3 +31,6 @@ FINE = Quadrature(32, 0.26, 4e-15)
 # norm) and the second (in total) are at least these shares of the zeroth.
 COARSE_MIN_FIRST = 0.015
 COARSE_MIN_SECOND = 0.06
+
+# The share by which a sum whose logarithm is taken may be off, by the size of its number.
+TOLERANCE = {4: 2e-6, 8: 1e-11}

@@ -7,9 +7,11 @@ have not been measured.
 
 # The series costs the same per point whatever N is. It wins once the average point has this many
 # partners, by dimension: N/2 within a set, and 2NM / (N + M) between two.
-SERIES_MIN_PARTNERS = {1: 220, 2: 500}
-# In two dimensions the fine grid needs this many times as many to beat float32 differences.
-FINE_PLANE_HANDICAP = 2.4
+SERIES_MIN_PARTNERS = {1: 170, 2: 450}
+# It needs this many times as many where float32 differences race its fine grid.
+FINE_GRID_HANDICAP = {1: 1.6, 2: 3.5}
+# And this share, for the totals of a batch of scalar sets, which take one call together.
+BATCH_ADVANTAGE = 0.5
 # It gives up when the points are so scattered that it has fewer than this many per grid cell.
 SERIES_MIN_POINTS_PER_CELL = {1: 4, 2: 32}
 

@@ -11,6 +11,16 @@ Array = np.ndarray[Any, Any]
 Batched = TypeVar("Batched", bound=Any)
 
 
+class Extent(NamedTuple):
+    """The size of a sum."""
+
+    sets: int
+    rows: int
+    columns: int
+    dimensions: int
+    symmetric: bool  # the columns are the rows
+
+
 class Job(NamedTuple):
     """See `Pairs`. The last three fields serve rows that are summed again, in the log domain."""
 
@@ -26,6 +36,11 @@ class Job(NamedTuple):
     @property
     def columns(self) -> Array:
         return self.x if self.y is None else self.y
+
+    @property
+    def extent(self) -> Extent:
+        (sets, rows, dimensions), y = self.x.shape, self.y
+        return Extent(sets, rows, rows if y is None else y.shape[1], dimensions, y is None)
 
     @property
     def present(self) -> Array:

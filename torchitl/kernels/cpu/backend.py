@@ -7,13 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchitl._threads import split
+from torchitl._threads import split, thread_count, thread_map
 from torchitl.kernels import tiled
 from torchitl.kernels.cpu.arrays import Array, Job, Sums, as_array, as_widths, of_sets
 from torchitl.kernels.cpu.fused import fused_sums
 from torchitl.kernels.cpu.log_domain import FAINT, add_lifted_columns, sum_rows_again
-from torchitl.kernels.cpu.series import crowded_points, series_pays, series_sums
+from torchitl.kernels.cpu.series import (
+    NANOSECONDS_PER_POINT,
+    crowded_points,
+    series_pays,
+    series_sums,
+)
 from torchitl.kernels.pairs import Moments, Need, Pairs
+
+_COORDINATES_PER_GRID = 2**15
 
 
 def moments(pairs: Pairs, need: Need) -> Moments:
@@ -66,14 +73,21 @@ def array_moments(job: Job, need: Need) -> tuple[Sums, Array | None]:
 
 def _sum_fast(job: Job, sums: Sums, need: Need) -> Array | float:
     """Fill the sums, and return the least zeroth moments that are right in their logarithms."""
-    (sets, count, dimensions), partners = job.x.shape, None if job.y is None else job.y.shape[1]
-    if not series_pays(count, partners, dimensions, need.rows and job.x.itemsize == 4):
+    sets, count, dimensions = job.x.shape
+    if not series_pays(job.extent, need.rows and job.x.itemsize == 4):
         return _sum_directly(job, sums)
-    if sets == 1:
+    # Small sets share a grid, which spares calls, as long as it stays in the second cache.
+    if sets == 1 or job.x.size <= _COORDINATES_PER_GRID:
         return _sum_by_series(job, sums, need)
+    groups = split(sets, min(sets, -(-job.x.size // _COORDINATES_PER_GRID)))
     floors = np.empty((sets, count if need.logs else 1))
-    for one in split(sets, sets):
-        floors[one] = _sum_by_series(of_sets(job, one), of_sets(sums, one), need)
+
+    def sum_groups(share: slice) -> None:
+        for some in groups[share]:
+            floors[some] = _sum_by_series(of_sets(job, some), of_sets(sums, some), need)
+
+    threads = thread_count(sets * count * NANOSECONDS_PER_POINT[dimensions])
+    thread_map(sum_groups, split(len(groups), threads if len(groups) >= 2 * threads else 1))
     return floors
 
 
@@ -83,26 +97,37 @@ def _sum_directly(job: Job, sums: Sums) -> float:
 
 
 def _sum_by_series(job: Job, sums: Sums, need: Need) -> Array | float:
-    """As `_sum_fast`, for one set. If it is too scattered, only its crowded part takes the grid."""
+    """As `_sum_fast`. Sets that fail together are tried alone."""
     floor = series_sums(job, sums, need)
     if floor is not None:
         return floor
     for moment in sums:
         moment.fill(0)
+    sets, count, _ = job.x.shape
+    if sets == 1:
+        return _sum_scattered(job, sums, need)
+    floors = np.empty((sets, count if need.logs else 1))
+    for one in split(sets, sets):
+        floors[one] = _sum_by_series(of_sets(job, one), of_sets(sums, one), need)
+    return floors
+
+
+def _sum_scattered(job: Job, sums: Sums, need: Need) -> Array | float:
+    """Of a set that is too scattered for a grid, only the crowded part takes one."""
     crowded = crowded_points(job)
     if crowded is None:
         return _sum_directly(job, sums)
     rows, columns = crowded
-    floors = np.zeros(len(rows))
+    floors = np.zeros((1, len(rows)))
 
     def add(part: Job, at: Array, by_series: bool) -> None:
         if part.x.size and part.columns.size:
             found = Sums.zeros(part, need.order)
-            floors[at] += (
+            floors[:, at] += (
                 _sum_by_series(part, found, need) if by_series else _sum_directly(part, found)
             )
             for whole, share in zip(sums, found, strict=True):
-                whole[0, at] += share[0]
+                whole[:, at] += share
 
     crowd = _part(job, rows, columns)
     add(crowd._replace(y=None) if job.y is None else crowd, rows, by_series=True)

@@ -10,8 +10,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from torchitl.kernels import thresholds
-from torchitl.kernels.cpu import schedule, tiles
-from torchitl.kernels.cpu.arrays import Array
+from torchitl.kernels.cpu import schedule
+from torchitl.kernels.cpu.arrays import Array, Extent
 from torchitl.kernels.cpu.field_sweeps import add_fields, add_gradients
 from torchitl.kernels.cpu.lanes import ROW_BYTES, ROWS
 
@@ -97,10 +97,10 @@ class Fields(NamedTuple):
     def _padded(self, count: int) -> int:
         return count + -count % (ROW_BYTES // self.x.itemsize)
 
-    def _extent(self) -> tiles.Extent:
+    def _extent(self) -> Extent:
         sets, count, dimensions = self.x.shape
         dimensions += self.y.shape[2] * self.joint
-        return tiles.Extent(sets, count, self.y.shape[1], dimensions, not self.cross)
+        return Extent(sets, count, self.y.shape[1], dimensions, not self.cross)
 
 
 def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> Array:

@@ -14,11 +14,10 @@ _LIKE = {4: np.empty(0, np.float32), 8: np.empty(0, np.float64)}
 def fused_sums(job: Job, sums: Sums) -> None:
     """Add to `sums`, which are 0. If the job has `shifts`, fill them with each row's largest
     exponent, and divide by that term."""
-    sets, count, _ = job.x.shape
-    if count * job.columns.shape[1] < thresholds.SKIP_TILES_MIN_PAIRS:
+    if job.x.shape[1] * job.columns.shape[1] < thresholds.SKIP_TILES_MIN_PAIRS:
         _sum_tiles(job, sums, ordered=False)
     else:
-        for one in split(sets, sets):
+        for one in split(len(job.x), len(job.x)):
             own, own_sums = of_sets(job, one), of_sets(sums, one)
             if tiles.mostly_out_of_reach(own):
                 _sum_in_spatial_order(own, own_sums)
@@ -30,8 +29,7 @@ def fused_sums(job: Job, sums: Sums) -> None:
 
 def _sum_tiles(job: Job, sums: Sums, ordered: bool) -> None:
     """If the points are `ordered` in space, visit only the tiles that matter."""
-    sets, count, dimensions = job.x.shape
-    extent = tiles.Extent(sets, count, job.columns.shape[1], dimensions, job.y is None)
+    extent = job.extent
     if job.shifts is not None:
         job.shifts.fill(-np.inf)
         lists = tiles.tiles_with_nearest(job) if ordered else None

@@ -30,6 +30,9 @@ def lane_count(dtype: np.dtype) -> int:
     return ROW_BYTES // dtype.itemsize
 
 
+FLOAT64_LANES = lane_count(np.dtype(np.float64))
+
+
 class Lanes(types.Type):
     def __init__(self, dtype: Any, rows: int) -> None:
         self.dtype, self.rows = dtype, rows

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchitl.kernels import thresholds
-from torchitl.kernels.cpu.arrays import Array, as_array, as_widths
+from torchitl.kernels.cpu.arrays import Array, Extent, as_array, as_widths
 from torchitl.kernels.cpu.fields import Fields
 from torchitl.kernels.cpu.log_domain import FAINT
 from torchitl.kernels.cpu.series import series_pays
@@ -80,11 +80,16 @@ class LogFields(NamedTuple):
         if learned and any(isinstance(w, np.ndarray) and w.shape[-1] > 1 for w in (sigma, sigma_y)):
             return False
         count, dimensions = x.shape[-2:]
-        partners = None if y is None or sigma_y is not None else y.shape[-2]
-        dimensions += 0 if y is None or sigma_y is None else y.shape[-1]
-        return count * (partners or count) < thresholds.SKIP_TILES_MIN_PAIRS and not series_pays(
-            count, partners, dimensions, row_weights is None and x.itemsize == 4
-        )
+        sets = x.size // (count * dimensions)
+        if y is None or sigma_y is not None:
+            extent = Extent(
+                sets, count, count, dimensions + (0 if y is None else y.shape[-1]), True
+            )
+        else:
+            extent = Extent(sets, count, y.shape[-2], dimensions, False)
+        if count * extent.columns >= thresholds.SKIP_TILES_MIN_PAIRS:
+            return False
+        return not series_pays(extent, row_weights is None and x.itemsize == 4)
 
     def _capped(self, gradient: Any) -> Array:
         limit = MAX_FLOAT32_GRADIENT if self.x.itemsize == 4 else math.inf

@@ -18,9 +18,7 @@ from torchitl.kernels.cpu.lane_memory import (
     load_row,
     store,
 )
-from torchitl.kernels.cpu.lanes import lane_count
-
-_FLOAT64_LANES = lane_count(np.dtype(np.float64))
+from torchitl.kernels.cpu.lanes import FLOAT64_LANES
 
 
 @jit_helper
@@ -96,7 +94,7 @@ def add_unpacked(
             unit = (
                 1.0 if power == 0 else math.sqrt(parts[0, 1, k]) if power == 1 else parts[0, 1, k]
             )
-            for lane in range(0, lanes, _FLOAT64_LANES):
+            for lane in range(0, lanes, FLOAT64_LANES):
                 at = (block, slot + k, lane)
                 store(totals, at, load_row(totals, at) * (unit + poison))
             for lane in range(filled if k >= squares else 0):

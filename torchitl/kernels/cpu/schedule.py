@@ -7,7 +7,7 @@ import numpy as np
 
 from torchitl._threads import split, thread_count, thread_map
 from torchitl.kernels.cpu import tiles
-from torchitl.kernels.cpu.arrays import Array, of_sets
+from torchitl.kernels.cpu.arrays import Array, Extent, of_sets
 
 _NANOSECONDS_PER_CALL = 2e8  # Python sees Ctrl-C only between compiled calls
 
@@ -21,7 +21,7 @@ def _nanoseconds(pairs: float, dimensions: int) -> float:
 
 def sweep(
     visit: Visit,
-    extent: tiles.Extent,
+    extent: Extent,
     job: Any,
     results: tuple[Array, ...],
     merge: np.ufunc = np.add,
@@ -57,7 +57,7 @@ def sweep(
 
 def _share_tiles(
     visit: Visit,
-    extent: tiles.Extent,
+    extent: Extent,
     job: Any,
     results: list[Array],
     merge: np.ufunc,

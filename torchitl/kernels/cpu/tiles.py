@@ -6,21 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchitl.kernels.cpu.arrays import Array, Job
+from torchitl.kernels.cpu.arrays import Array, Extent, Job
 
 # A pair whose exponent is this far below 0 is skipped, by the size of the result's numbers.
 CUTOFF = {4: 36.0, 8: 64.0}
 _MAX_LISTED = 2**18  # tiles considered at a time, so that no list is quadratic in size
 _TRIAL_PAIRS = 512
 _MIN_SHARE_OUT_OF_REACH = 0.6
-
-
-class Extent(NamedTuple):
-    sets: int
-    rows: int
-    columns: int
-    dimensions: int
-    symmetric: bool  # only the tiles on and above the diagonal are visited
 
 
 def tile_size(dimensions: int) -> int:
