@@ -1,4 +1,5 @@
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -144,4 +145,7 @@ def test_median_of_wide_data_ignores_padding_and_sees_interleaved_classes(count)
 @pytest.mark.parametrize("decimals", [0, 6])
 def test_the_cpu_shortcuts_equal_plain_torch(rule, shape, decimals):
     x = torch.randn(shape).round(decimals=decimals)
-    torch.testing.assert_close(rule(x), torch.func.vmap(rule)(x[None])[0])
+    quick = rule(x)
+    torch.testing.assert_close(quick, rule(x, weights=torch.ones(shape[-2])))
+    with mock.patch(f"{rule.__module__}.can_read", return_value=False):  # as on a GPU
+        torch.testing.assert_close(quick, rule(x))

@@ -62,9 +62,29 @@ def test_a_back_end_that_cannot_serve_raises():
         F.quadratic_entropy(torch.zeros(3, device="meta"), 1.0)
 
 
+needs_inductor = pytest.mark.skipif(
+    not shutil.which("g++") or " " in torch.__file__,
+    reason="inductor needs a C++ compiler, and a path to torch without spaces",
+)
+
+
+@needs_inductor
+def test_the_default_rule_compiles_with_inductor_on_wide_embeddings():
+    torch.compiler.reset()
+    x, loss = torch.randn(99, 300), torchitl.EntropyLoss()
+    torch.testing.assert_close(torch.compile(loss, fullgraph=True, dynamic=False)(x), loss(x))
+
+
+@needs_inductor
+def test_the_normaliser_is_right_when_inductor_takes_any_dimension():
+    torch.compiler.reset()
+    compiled = torch.compile(F.quadratic_entropy, fullgraph=True, dynamic=True)
+    for x in (torch.randn(40, 3), torch.randn(33, 4)):
+        torch.testing.assert_close(compiled(x, 1.5), F.quadratic_entropy(x, 1.5))
+
+
+@needs_inductor
 def test_a_model_and_loss_compile_with_inductor_at_any_batch_size():
-    if not shutil.which("g++") or " " in torch.__file__:
-        pytest.skip("inductor needs a C++ compiler, and a path to torch without spaces")
     torch.compiler.reset()
     model, loss = torch.nn.Linear(3, 2), torchitl.MEELoss()
 

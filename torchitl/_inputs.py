@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchitl.kernels.devices import widest_float
-from torchitl.kernels.matmul import robust_centre
+from torchitl.kernels.order import robust_centre
 
 _WORKING_DTYPES = (torch.float32, torch.float64)
 

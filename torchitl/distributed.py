@@ -18,7 +18,7 @@ from torch import Tensor
 from torchitl import functional
 from torchitl._inputs import check_tensor
 from torchitl.functional._parzen import Parzen
-from torchitl.functional._samples import in_one_space, one_set, set_and_queries, two_sets
+from torchitl.functional._samples import one_set, two_sets
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import Width, log_mean_kernel
 

@@ -1,40 +1,20 @@
 """One cell of a benchmark: a measure on some data, ours beside its peers, checked and timed."""
 
+import copy
 import functools
 import importlib.util
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import peers
 import torch
+from measures import OURS, Measure
 from timing import time_side_by_side
 from torch import Tensor
 
 import torchitl
-from torchitl import functional as F
 
-Measure = Callable[..., Tensor]  # of (x, y, sigma)
-
-OURS: dict[str, Measure] = {
-    "quadratic_entropy": lambda x, y, s, **weights: F.quadratic_entropy(x, s, **weights),
-    "information_potential": lambda x, y, s: F.information_potential(x, s),
-    "cross_information_potential": F.cross_information_potential,
-    "potential_field": lambda x, y, s: F.potential_field(x, s),
-    "information_forces": lambda x, y, s: F.information_forces(x, s),
-    "parzen_log_density": lambda x, y, s: F.parzen_log_density(x, s, at=y),
-    "renyi_entropy": lambda x, y, s: F.renyi_entropy(x, s, alpha=1),
-    "cs_divergence": F.cs_divergence,
-    "euclidean_divergence": F.euclidean_divergence,
-    "renyi_divergence": functools.partial(F.renyi_divergence, alpha=1),
-    "conditional_cs_divergence": lambda x, y, s: F.conditional_cs_divergence(x, y, y, x, s),
-    "group_cs_divergence": lambda x, y, s: F.group_cs_divergence(x, peers.groups(y), s),
-    "cs_mutual_information": F.cs_mutual_information,
-    "euclidean_mutual_information": F.euclidean_mutual_information,
-    "renyi_mutual_information": functools.partial(F.renyi_mutual_information, alpha=1),
-    "correntropy": functools.partial(F.correntropy, centered=True),
-    "matrix_entropy": lambda x, y, s, alpha=2: F.matrix_entropy(x, s, alpha=alpha),
-}
 DRAWS: dict[str, Callable[[tuple[int, ...]], Tensor]] = {
     "normal": torch.randn,
     "clustered": lambda shape: (
@@ -58,7 +38,9 @@ class Cell:
     option: str = ""  # "weights", "learnable", or a rule
     alpha: float | None = None  # of the matrix entropy
     gradient: bool = True
-    interface: str = "function"  # or "module", or "compiled"
+    interface: str = (
+        "function"  # or "compiled", "module", "metric", or "Lightning" for a whole step
+    )
 
     def __post_init__(self) -> None:
         shape = (*[self.sets] * (self.sets > 0), self.count, self.dimensions)
@@ -72,30 +54,46 @@ class Cell:
         self.settings = {} if self.alpha is None else {"alpha": self.alpha}
 
     def ours(self) -> Callable[[], Tensor]:
-        weights = {} if self.weights is None else {"weights": self.weights}
-        measure = OURS[self.measure]
+        entry, weights = OURS[self.measure], self._weights()
+        if self.interface == "metric":
+            metric, inputs = entry.metric(self.our_sigma), entry.inputs(self.x, self.y)
+            return lambda: (metric.reset(), metric.update(*inputs), metric.compute())[-1]
         if self.interface == "module":
-            module = torchitl.EntropyLoss(self.our_sigma)
-            return self._step(lambda x, y, _: module(x, self.weights), self.our_sigma)
-        if weights or self.settings:
-            measure = functools.partial(measure, **weights, **self.settings)
+            module = entry.module(self.our_sigma)
+            return self._step(lambda x, y, _: module(*entry.inputs(x, y), **weights), None)
+        measure = functools.partial(entry.function, **weights, **self.settings)
         return self._step(
             _compiled(measure) if self.interface == "compiled" else measure, self.our_sigma
         )
+
+    def _weights(self) -> dict[str, Tensor]:
+        return (
+            {} if self.weights is None else dict.fromkeys(OURS[self.measure].weights, self.weights)
+        )
+
+    def pairs(self) -> int:
+        """How many kernel values a peer computes at a time."""
+        if self.measure == "correntropy_loss":
+            return self.x.numel()
+        return max(self.sets, self.dimensions * (self.measure == "mee_loss"), 1) * self.count**2
 
     def peers(
         self, compiled: bool = True, libraries: bool = True
     ) -> dict[str, Callable[[], Tensor]]:
         """Those that fit in memory."""
-        elements = max(self.sets, 1) * self.count**2
+        elements, axes = self.pairs(), 1 if self.measure.endswith("_loss") else self.dimensions
         found: dict[str, Measure] = {}
         for form, kernel, size in [
             (
                 "differences",
                 peers.by_differences,
-                elements * self.dimensions * (self.dimensions <= 4 or math.inf),
+                elements * axes * (axes <= 4 or math.inf),
             ),
-            ("product", peers.by_product, elements),
+            (
+                "product",
+                peers.by_product,
+                elements * (not self.measure.endswith("_loss") or math.inf),
+            ),
         ]:
             if size <= MAX_DENSE_ELEMENTS:
                 dense = functools.partial(
@@ -120,41 +118,71 @@ class Cell:
                 found["GeomLoss"] = functools.partial(peers.geomloss_divergence, backend=backend)
         return {name: self._step(peer, self.sigma) for name, peer in found.items()}
 
-    def race(self, **which_peers: bool) -> dict[str, float]:
-        """Seconds a call, by contender. A peer is timed even if only its result is wrong."""
-        torch.compiler.reset()
-        contenders = {"ours": self.ours(), **self.peers(**which_peers)}
-        self._check(contenders["ours"]())
-        return time_side_by_side(contenders)
+    def race(self, peer_count: int | None = None, **which_peers: bool) -> dict[str, float]:
+        """Seconds a call, by contender. A peer is timed even if only its result is wrong.
 
-    def _check(self, value: Tensor) -> None:
-        """Against dense float64, or the torch back end where that would not fit."""
-        x, y = self.x.detach().double(), self.y.double()
-        sigma = self.our_sigma
-        sigma = torchitl.bandwidth.RULES[sigma](x) if isinstance(sigma, str) else sigma
-        if max(self.sets, 1) * self.count**2 <= 2**24 and not isinstance(self.our_sigma, str):
-            dense = peers.Dense(peers.by_product, self.weights)
-            expected = getattr(dense, self.measure)(x, y, sigma, **self.settings)
+        With `peer_count`, the peers get that many samples, and their times are scaled by the pairs.
+        """
+        torch.compiler.reset()
+        theirs = self if peer_count is None else replace(self, count=peer_count)
+        contenders = {"ours": self.ours(), **theirs.peers(**which_peers)}
+        self._check()
+        if self.interface == "Lightning":
+            from lightning_step import time_steps
+
+            return time_steps(contenders, self.x)
+        seconds = time_side_by_side(contenders)
+        scale = self.pairs() / theirs.pairs()
+        return {name: time * (1 if name == "ours" else scale) for name, time in seconds.items()}
+
+    def _check(self) -> None:
+        """Value and gradient against dense float64, or our own float64 where that cannot serve."""
+        x = self.x.detach().double().requires_grad_(self.gradient)
+        own = isinstance(self.our_sigma, str) or self.measure == "mee_loss"
+        if self.pairs() <= 2**24 and not own:
+            measure = getattr(peers.Dense(peers.by_product, self.weights), self.measure)
         else:
-            weights = {} if self.weights is None else {"weights": self.weights}
-            with torchitl.use_backend("torch" if self.count < 10_000 else "auto"), torch.no_grad():
-                expected = OURS[self.measure](x, y, sigma, **weights, **self.settings)
-        finite = expected.isfinite()  # dense sums underflow where ours do not
-        error = (value.detach() - expected)[finite].norm()
-        if not error <= 2e-5 * (1 + expected[finite].norm()):
-            raise AssertionError(f"{self} is off by {error:.1e}")
+            measure = functools.partial(OURS[self.measure].function, **self._weights())
+        with torchitl.use_backend("torch" if self.pairs() < 2**24 else "auto"):
+            expected = measure(x, self.y.double(), self.our_sigma, **self.settings)
+        checked = copy.copy(self)
+        checked.interface = self.interface.replace("Lightning", "function")
+        value = checked.ours()()
+        # Dense sums underflow where ours do not.
+        finite = expected.isfinite()
+        errors = [(value.detach() - expected)[finite].norm() / (1 + expected[finite].norm())]
+        # In float64 the forces' gradient takes every pair.
+        affordable = self.measure != "information_forces" or self.pairs() < 2**24
+        if self.gradient and finite.all() and affordable:
+            (slopes,) = torch.autograd.grad(expected, x, _direction(expected.shape, x.dtype))
+            rounding = 4 * torch.finfo(self.dtype).eps * slopes.norm()
+            errors.append(
+                ((self.x.grad - slopes).norm() - rounding).nan_to_num(0) / (1 + slopes.norm())
+            )
+        if not max(errors) <= (1e-3 if "gram" in self.measure else 2e-5):  # those come rounded
+            raise AssertionError(f"{self} is off by {errors}")
 
     def _step(self, measure: Measure, sigma: object) -> Callable[[], Tensor]:
         x, y = self.x, self.y
+        if self.interface == "Lightning":
+            return lambda: measure(x, y, sigma).sum()
 
         def step() -> Tensor:
             value = measure(x, y, sigma)
             if self.gradient:
                 x.grad = None
-                (value.sum() if value.ndim else value).backward()
+                value.backward(
+                    _direction(value.shape, value.dtype, x.device) if value.ndim else None
+                )
             return value
 
         return step
+
+
+@functools.lru_cache(maxsize=4)
+def _direction(shape: torch.Size, dtype: torch.dtype, device: object = "cpu") -> Tensor:
+    """In which a result with many entries is differentiated. The sum of all forces would be 0."""
+    return (1.0 + torch.arange(shape.numel(), device=device) % 3).reshape(shape).to(dtype)
 
 
 def _compiled(measure: Measure) -> Measure:

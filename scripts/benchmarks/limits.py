@@ -114,29 +114,14 @@ def arithmetic() -> None:
 
 
 def interfaces() -> None:
-    from torchitl.metrics import RenyiEntropy
-
-    print_header(
-        "`quadratic_entropy`, ms",
-        "function",
-        "module",
-        "compiled",
-        "function (value)",
-        "metric (value)",
-    )
+    kinds = {name: {"interface": name} for name in ("function", "module", "compiled")}
+    kinds["function (value)"] = {"gradient": False}
+    kinds["metric (value)"] = {"gradient": False, "interface": "metric"}
+    print_header("`quadratic_entropy`, ms", *kinds)
     for count, dimensions in [(200, 1), (3000, 5), (900, 300), (500_000, 1)]:
         torch.compiler.reset()
-        steps = {
-            name: Cell(count, dimensions, interface=name).ours()
-            for name in ("function", "module", "compiled")
-        }
-        cell = Cell(count, dimensions, gradient=False)
-        metric = RenyiEntropy(cell.sigma)
-
-        def epoch(metric: RenyiEntropy = metric, x: torch.Tensor = cell.x) -> None:
-            metric.reset(), metric.update(x), metric.compute()
-
-        seconds = time_side_by_side(steps | {"value": cell.ours(), "metric": epoch})
+        steps = {name: Cell(count, dimensions, **kind).ours() for name, kind in kinds.items()}
+        seconds = time_side_by_side(steps)
         print_row([f"N = {count:,}, d = {dimensions}", *map(milliseconds, seconds.values())])
 
 

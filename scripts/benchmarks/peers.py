@@ -8,6 +8,7 @@ from torch import Tensor
 
 Width = float | Tensor
 Kernel = Callable[[Tensor, Tensor, Width], Tensor]
+ALPHA = 1.01  # of the matrix measures of two variables
 
 
 def by_differences(x: Tensor, y: Tensor, sigma: Width) -> Tensor:
@@ -21,6 +22,10 @@ def by_product(x: Tensor, y: Tensor, sigma: Width) -> Tensor:
     b = a if y is x else y / (2 * sigma)
     norms = (a * a).sum(-1)[..., :, None] + (b * b).sum(-1)[..., None, :]
     return torch.sub(norms, a @ b.mT, alpha=2).neg_().exp()
+
+
+def gram(kernel: Kernel, x: Tensor, sigma: Width) -> Tensor:
+    return kernel(x, x, sigma / math.sqrt(2))
 
 
 def log_normaliser(x: Tensor, sigma: Width) -> Width:
@@ -69,14 +74,25 @@ class Dense:
     def __init__(self, kernel: Kernel, weights: Tensor | None = None) -> None:
         self.kernel, self.weights = kernel, weights
 
+    def sums(self, kernel: Tensor) -> Tensor:
+        """The weighted mean of each row."""
+        if self.weights is None:
+            return kernel.mean(-1)
+        return (kernel @ self._shares(kernel)[..., None]).squeeze(-1)
+
+    def mean(self, values: Tensor) -> Tensor:
+        return values.mean(-1) if self.weights is None else (values * self._shares(values)).sum(-1)
+
+    def _shares(self, like: Tensor) -> Tensor:
+        return (self.weights / self.weights.sum(-1, keepdim=True)).to(like.dtype)
+
     def field(self, x: Tensor, y: Tensor, sigma: Width) -> Tensor:
-        return self.kernel(x, y, sigma).mean(-1)
+        return self.sums(self.kernel(x, y, sigma))
 
     def potential(self, x: Tensor, y: Tensor, sigma: Width) -> Tensor:
         if self.weights is None:
             return self.kernel(x, y, sigma).mean((-2, -1))
-        shares = (self.weights / self.weights.sum(-1, keepdim=True)).to(x.dtype)
-        return ((self.kernel(x, y, sigma) @ shares[..., None]).squeeze(-1) * shares).sum(-1)
+        return self.mean(self.field(x, y, sigma))
 
     def scale(self, x: Tensor, sigma: Width) -> Width:
         return math.e ** log_normaliser(x, sigma)
@@ -103,7 +119,7 @@ class Dense:
         return -log_normaliser(x, sigma) - self.potential(x, x, sigma).log()
 
     def renyi_entropy(self, x: Tensor, _: Tensor, sigma: Width) -> Tensor:
-        return -log_normaliser(x, sigma) - self.field(x, x, sigma).log().mean(-1)
+        return -log_normaliser(x, sigma) - self.mean(self.field(x, x, sigma).log())
 
     def cs_divergence(self, x: Tensor, y: Tensor, sigma: Width) -> Tensor:
         within = self.potential(x, x, sigma) * self.potential(y, y, sigma)
@@ -114,7 +130,7 @@ class Dense:
         return (within - 2 * self.potential(x, y, sigma)) * self.scale(x, sigma)
 
     def renyi_divergence(self, x: Tensor, y: Tensor, sigma: Width) -> Tensor:
-        return (self.field(x, x, sigma) / self.field(x, y, sigma)).log().mean(-1)
+        return self.mean((self.field(x, x, sigma) / self.field(x, y, sigma)).log())
 
     def conditional_cs_divergence(self, x: Tensor, y: Tensor, sigma: Width) -> Tensor:
         """Of p(y | x) from q(x | y), which reuses no matrix in the general case."""
@@ -135,21 +151,46 @@ class Dense:
         return -2 * (cosines.sum((-2, -1)) / math.comb(count, 2)).log()
 
     def _fields(self, x: Tensor, y: Tensor, sigma: Width) -> tuple[Tensor, Tensor, Tensor]:
-        of_x, of_y = self.kernel(x, x, sigma), self.kernel(y, y, sigma)
-        return (of_x * of_y).mean(-1), of_x.mean(-1), of_y.mean(-1)
+        of_x = self.kernel(x, x, sigma)
+        of_y = (
+            self.kernel(y, y, sigma)
+            if y.is_floating_point()
+            else (y[..., None] == y[..., None, :]).to(x.dtype)
+        )
+        return self.sums(of_x * of_y), self.sums(of_x), self.sums(of_y)
+
+    def _potentials(self, x: Tensor, y: Tensor, sigma: Width) -> tuple[Tensor, Tensor, Tensor]:
+        both, of_x, of_y = self._fields(x, y, sigma)
+        return self.mean(both), self.mean(of_x) * self.mean(of_y), self.mean(of_x * of_y)
 
     def cs_mutual_information(self, x: Tensor, y: Tensor, sigma: Width) -> Tensor:
-        both, of_x, of_y = self._fields(x, y, sigma)
-        return (both.mean(-1) * of_x.mean(-1) * of_y.mean(-1) / (of_x * of_y).mean(-1) ** 2).log()
+        together, apart, cross = self._potentials(x, y, sigma)
+        return (together * apart / cross**2).log()
+
+    def label_information(self, x: Tensor, y: Tensor, sigma: Width) -> Tensor:
+        return self.cs_mutual_information(x, labels(y), sigma)
 
     def euclidean_mutual_information(self, x: Tensor, y: Tensor, sigma: Width) -> Tensor:
-        both, of_x, of_y = self._fields(x, y, sigma)
-        value = both.mean(-1) + of_x.mean(-1) * of_y.mean(-1) - 2 * (of_x * of_y).mean(-1)
-        return value * self.scale(x, sigma) ** 2
+        together, apart, cross = self._potentials(x, y, sigma)
+        return (together + apart - 2 * cross) * self.scale(x, sigma) ** 2
 
     def renyi_mutual_information(self, x: Tensor, y: Tensor, sigma: Width) -> Tensor:
         both, of_x, of_y = self._fields(x, y, sigma)
-        return (both / (of_x * of_y)).log().mean(-1)
+        return self.mean((both / (of_x * of_y)).log())
+
+    def error_entropy(self, x: Tensor, y: Tensor, sigma: Width) -> Tensor:
+        return self.quadratic_entropy(y - x, y, sigma)
+
+    def mee_loss(self, x: Tensor, y: Tensor, sigma: Width) -> Tensor:
+        """Only each output's entropy, without the robust terms that ours adds."""
+        return self.quadratic_entropy((y - x).mT[..., None], y, sigma).mean()
+
+    def correntropy_loss(self, x: Tensor, y: Tensor, sigma: Width) -> Tensor:
+        return 1 - ((y - x) ** 2 / (-2 * sigma**2)).exp().mean()
+
+    def pairwise_forces(self, x: Tensor, _: Tensor, sigma: Width) -> Tensor:
+        kernel = self.kernel(x, x, sigma) * (self.scale(x, sigma) / (2 * sigma**2))
+        return kernel[..., None] * (x[..., None, :, :] - x[..., :, None, :])
 
     def correntropy(self, x: Tensor, y: Tensor, sigma: Width) -> Tensor:
         """Centred."""
@@ -158,10 +199,34 @@ class Dense:
         return (kernel.diagonal(0, -2, -1).mean(-1) - kernel.mean((-2, -1))) * self.scale(x, sigma)
 
     def matrix_entropy(self, x: Tensor, _: Tensor, sigma: Width, alpha: float = 2) -> Tensor:
-        values = torch.linalg.eigvalsh(self.kernel(x, x, sigma / math.sqrt(2)) / x.shape[-2])
-        return (values.abs() ** alpha).sum(-1).log() / (1 - alpha)
+        return _spectral(gram(self.kernel, x, sigma), alpha)
+
+    def matrix_joint_entropy(self, x: Tensor, y: Tensor, sigma: Width) -> Tensor:
+        return _spectral(gram(self.kernel, x, sigma) * gram(self.kernel, y, sigma))
+
+    def matrix_conditional_entropy(self, x: Tensor, y: Tensor, sigma: Width) -> Tensor:
+        of_y = gram(self.kernel, y, sigma)
+        return _spectral(gram(self.kernel, x, sigma) * of_y) - _spectral(of_y)
+
+    def matrix_mutual_information(self, x: Tensor, y: Tensor, sigma: Width) -> Tensor:
+        of_x, of_y = gram(self.kernel, x, sigma), gram(self.kernel, y, sigma)
+        return _spectral(of_x) + _spectral(of_y) - _spectral(of_x * of_y)
+
+    matrix_total_correlation = gram_mutual_information = matrix_mutual_information
+
+
+def _spectral(matrix: Tensor, alpha: float = ALPHA) -> Tensor:
+    values = torch.linalg.eigvalsh(matrix / matrix.shape[-1])
+    return (values.abs() ** alpha).sum(-1).log() / (1 - alpha)
+
+
+def labels(y: Tensor) -> Tensor:
+    """Of five classes."""
+    return y[..., 0].round().clamp(-2, 2).long()
 
 
 def groups(y: Tensor) -> Tensor:
     """Soft assignments to four groups."""
-    return (y[..., :1] * torch.arange(4) / 2).softmax(-1)
+    return (
+        y[..., :1].to(torch.promote_types(y.dtype, torch.float32)) * torch.arange(4) / 2
+    ).softmax(-1)

@@ -10,7 +10,8 @@ from unittest import mock
 
 import numpy as np
 import torch
-from cells import OURS, Cell, best_peer, milliseconds
+from cells import Cell, best_peer, milliseconds
+from measures import KERNEL_SUMS
 from timing import machine, print_header, print_row, time_side_by_side
 
 import torchitl
@@ -73,7 +74,7 @@ def entropy() -> None:
 
 def measures() -> None:
     print_header("measure, d = 3", "N = 4096: ms", "speed-up", "N = 128: ms", "speed-up")
-    for name in [name for name in OURS if name != "matrix_entropy"]:
+    for name in KERNEL_SUMS:
         races = (
             Cell(count, 3, name).race(compiled=False, libraries=name == "euclidean_divergence")
             for count in (4096, 128)

@@ -7,31 +7,52 @@ import argparse
 import math
 import random
 import statistics
+import sys
 
 import matplotlib.pyplot as plt
 import torch
-from cells import DRAWS, OURS, Cell, best_peer, milliseconds
+from cells import DRAWS, Cell, best_peer, milliseconds
+from measures import OURS
 from timing import machine, print_header, print_row
 
-MAX_WORK = 3e9  # pairs times (dimensions + 40), so that the slowest peer takes a few seconds
-# These leave the range of floats in many dimensions, with their normaliser.
-DENSITIES = ("potential", "forces", "euclidean", "correntropy")
+# In pairs times (dimensions + 40). Past the first, peers are timed on fewer samples and scaled up.
+MAX_PEER_WORK = 1e9
+MAX_OWN_WORK = 2e11
+MAX_MATRIX_WORK = 1e8
+# A width for each set of a batch would not broadcast against these in the peer.
+NO_RULE = ("potential_field", "parzen_log_density", "forces", "mee_loss", "gram")
 
 
 def log_uniform(low: float, high: float) -> int:
     return round(math.exp(random.uniform(math.log(low), math.log(high))))
 
 
+def work(count: int, dimensions: int, sets: int, measure: str) -> float:
+    if measure == "mee_loss":  # each output is a set of scalars
+        dimensions, sets = 1, dimensions
+    return max(sets, 1) * count ** (1 + (measure != "correntropy_loss")) * (dimensions + 40)
+
+
 def draw_cell() -> Cell:
+    interface = random.choice(["function"] * 4 + ["compiled", "module", "metric", "Lightning"])
+    names = [name for name, entry in OURS.items() if getattr(entry, interface, True)]
+    measure = random.choice(names + ["quadratic_entropy"] * (len(names) // 4))
+    entry = OURS[measure]
     while True:
-        measure = random.choice([*OURS, *["quadratic_entropy"] * 10])
-        count, dimensions = log_uniform(32, 8000), log_uniform(1, 2048)
-        sets = random.choice([0, 0, 0, log_uniform(2, 1024)])
-        work = max(sets, 1) * count**2 * (dimensions + 40)
-        out_of_range = dimensions > 12 and any(word in measure for word in DENSITIES)
-        if work <= MAX_WORK and not out_of_range and (measure != "matrix_entropy" or count < 1500):
+        count = log_uniform(32, 10**6)
+        dimensions = random.choice([1, *(log_uniform(1, 12 if entry.density else 2048),) * 4])
+        batched = interface != "metric" and not measure.endswith("_loss") and random.random() < 0.25
+        sets = log_uniform(2, 1024) * batched
+        limit = MAX_MATRIX_WORK if entry.matrix else MAX_OWN_WORK
+        if batched or interface == "Lightning":
+            limit = min(limit, MAX_PEER_WORK)
+        elif entry.joined * dimensions <= 2 and not entry.matrix:
+            limit = math.inf
+        if work(count, dimensions, sets, measure) <= limit and count * dimensions <= 2**22:
             break
-    plain = measure != "quadratic_entropy"
+    options = ["", "", *["learnable"] * (interface != "metric")]
+    options += ["weights"] * (bool(entry.weights) and interface != "metric")
+    options += ["median", "silverman"] * (not any(word in measure for word in NO_RULE))
     return Cell(
         count,
         dimensions,
@@ -40,10 +61,15 @@ def draw_cell() -> Cell:
         dtype=random.choice([torch.float32, torch.float32, torch.float64, torch.bfloat16]),
         data=random.choice(list(DRAWS)),
         width=random.choice([0.1, 0.5, 0.5, 3]),
-        option="" if plain else random.choice(["", "weights", "learnable", "median", "silverman"]),
-        gradient=random.random() < 0.75,
-        interface=random.choice(["function"] * 3 + ["compiled"] + ["module"] * (not plain)),
+        option=random.choice(options),
+        gradient=interface == "Lightning" or (interface != "metric" and random.random() < 0.8),
+        interface=interface,
     )
+
+
+def peer_count(cell: Cell) -> int | None:
+    excess = work(cell.count, cell.dimensions, cell.sets, cell.measure) / MAX_PEER_WORK
+    return int(cell.count / math.sqrt(excess)) if excess > 1 else None
 
 
 def describe(cell: Cell, threads: int) -> str:
@@ -76,7 +102,9 @@ def main() -> None:
     for _ in range(options.cells):
         cell, threads = draw_cell(), random.choice(options.threads)
         torch.set_num_threads(threads)
-        seconds = cell.race(compiled=not options.no_compiled_peers, libraries=cell.dimensions <= 3)
+        seconds = cell.race(
+            peer_count(cell), compiled=not options.no_compiled_peers, libraries=cell.dimensions <= 3
+        )
         peer, ratio = best_peer(seconds)
         rows.append(
             (
@@ -86,9 +114,10 @@ def main() -> None:
                 cell.dimensions,
                 describe(cell, threads),
                 milliseconds(seconds["ours"]),
-                peer,
+                peer + ", scaled" * bool(peer_count(cell)),
             )
         )
+        print(*rows[-1], file=sys.stderr)
         sizes.append((cell.count, ratio, cell.dimensions))
 
     print_header("speed-up", "measure", "N", "d", "setting", "ours, ms", "best peer")

@@ -105,4 +105,5 @@ MEASURES = [
     Measure("matrix_entropy", X, options={"alpha": 1.01}, terms=1, kernel_sum=False),
     Measure("matrix_mutual_information", PAIRED, options={"alpha": 2}, terms=1),
     Measure("matrix_conditional_entropy", PAIRED, options={"alpha": 3}, terms=1, kernel_sum=False),
+    Measure("matrix_joint_entropy", PAIRED, options={"alpha": 2.5}, terms=1, kernel_sum=False),
 ]

@@ -8,6 +8,7 @@ from scipy import fft, optimize
 from torch import Tensor
 
 from torchitl._jit import jit, jit_reordered
+from torchitl.bandwidth._shared import search_each_set
 from torchitl.bandwidth.reference import silverman
 
 _BINS = 2**14
@@ -17,7 +18,11 @@ _FENCE = 8  # samples further out than this many times the central range add no 
 _STAGES = 7
 
 
-def search(points: Tensor) -> Tensor:
+def width_of(points: Tensor, present: Tensor | None) -> Tensor:
+    return search_each_set(_search, points, present)
+
+
+def _search(points: Tensor) -> Tensor:
     columns = points.numpy(force=True).T
     widths = [_width(np.ascontiguousarray(column)) for column in columns]
     return points.new_tensor(widths)

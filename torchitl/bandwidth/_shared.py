@@ -1,5 +1,10 @@
 """What all rules do before and after their own work."""
 
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -19,6 +24,18 @@ def detached_points(x: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor |
     present = as_weights("weights", weights, points) != 0
     batch = batch_shape({"x": points.shape[:-2], "weights": present.shape[:-1]})
     return with_batch(points, batch, 2), with_batch(present, batch, 1)
+
+
+def search_each_set(
+    search: Callable[[Tensor], Any], points: Tensor, present: Tensor | None
+) -> Tensor:
+    """Apply a search to each finite (N, d) set, without its padding: (..., 1, d)."""
+    widths = points.new_full((*points.shape[:-2], 1, points.shape[-1]), math.nan)
+    for index in itertools.product(*map(range, points.shape[:-2])):
+        kept = points[index] if present is None else points[index][present[index]]
+        if len(kept) and all(bound.isfinite() for bound in kept.aminmax()):
+            widths[index] = search(kept)
+    return widths
 
 
 def as_width(width: Values, x: Tensor) -> Tensor:

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchitl._order import median_of_positive
-from torchitl.bandwidth._shared import as_width, detached_points
+from torchitl.bandwidth._operator import apply_rule
 from torchitl.kernels.devices import can_read
+from torchitl.kernels.order import median_of_positive
+from torchitl.kernels.pairs import Values
 from torchitl.kernels.tiled import row_tiles
 
 _ALL_PAIRS_UP_TO = 64
@@ -37,11 +38,14 @@ def median(x: Tensor, *, weights: Tensor | None = None) -> Tensor:
         >>> median(torch.tensor([0.0, 0.5, 3.0]))
         tensor(1.2500)
     """
-    points, present = detached_points(x, weights)
+    return apply_rule(__name__, x, weights, per_dimension=False)
+
+
+def width_of(points: Tensor, present: Tensor | None) -> Values:
     if present is None and can_read(points) and points.numel():
         found = _compiled_median(points)
         if found is not None:
-            return as_width(found / 2, x)
+            return found / 2
     if present is not None:
         # Padding moves to the end, and becomes a copy of the first sample.
         present, order = present.to(torch.uint8).sort(dim=-1, descending=True, stable=True)
@@ -50,7 +54,7 @@ def median(x: Tensor, *, weights: Tensor | None = None) -> Tensor:
     extent = (points.amax(-2) - points.amin(-2)).amax(-1)[..., None, None]
     typical = median_of_positive(_distances(*_subsample(points, present)))[..., None]
     # If all chosen pairs are ties, the few other samples set the scale.
-    return as_width(torch.where(typical > 0, typical, extent) / 2, x)
+    return torch.where(typical > 0, typical, extent) / 2
 
 
 def _compiled_median(points: Tensor) -> Any:
@@ -107,8 +111,6 @@ def _distances(points: Tensor, present: Tensor | None) -> Tensor:
 
 def _pairs(size: int, device: torch.device, present: Tensor | None) -> tuple[Tensor, Tensor]:
     """Two indices for each pair. A pair of equal indices counts as a tie."""
-    if present is None and torch.compiler.is_compiling():  # one graph must serve every size
-        present = torch.ones(size, dtype=torch.bool, device=device)
     if present is None and size <= _ALL_PAIRS_UP_TO:
         every = torch.tril_indices(size, size, -1 if size > 1 else 0, device=device)
         return every[0], every[1]

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchitl.bandwidth._search import search_each_set
-from torchitl.bandwidth._shared import as_width
+from torchitl.bandwidth._operator import apply_rule
+from torchitl.bandwidth._shared import search_each_set
 from torchitl.bandwidth.distance import median
 from torchitl.kernels import log_kernel_field
 from torchitl.kernels.devices import widest_float
@@ -39,10 +39,14 @@ def cross_validation(x: Tensor, *, weights: Tensor | None = None) -> Tensor:
         >>> cross_validation(torch.tensor([0.0, 2.0]))
         tensor(2.000...)
     """
-    return as_width(search_each_set(__name__, x, weights)[..., :1], x)
+    return apply_rule(__name__, x, weights, per_dimension=False)
 
 
-def search(points: Tensor) -> Tensor | float:
+def width_of(points: Tensor, present: Tensor | None) -> Tensor:
+    return search_each_set(_search, points, present)
+
+
+def _search(points: Tensor) -> Tensor | float:
     distinct, counts = _distinct_rows(points)
     if len(distinct) < 2:
         return 0.0

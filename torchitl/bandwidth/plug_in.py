@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from torchitl.bandwidth._search import search_each_set
-from torchitl.bandwidth._shared import as_width
+from torchitl.bandwidth._operator import apply_rule
 
 
 def diffusion(x: Tensor, *, weights: Tensor | None = None) -> Tensor:
@@ -27,4 +26,4 @@ def diffusion(x: Tensor, *, weights: Tensor | None = None) -> Tensor:
         >>> diffusion(torch.special.ndtri(torch.linspace(0, 1, 10_002)[1:-1]))
         tensor(0.1...)
     """
-    return as_width(search_each_set("torchitl.bandwidth._diffusion", x, weights), x)
+    return apply_rule("torchitl.bandwidth._diffusion", x, weights, per_dimension=True)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchitl._order import quartile, sort_values
-from torchitl.bandwidth._shared import as_width, detached_points
+from torchitl.bandwidth._operator import apply_rule
 from torchitl.kernels.devices import can_read
+from torchitl.kernels.order import quartile, sort_values
 from torchitl.kernels.pairs import Values
 
 _NORMAL_IQR = 1.349
@@ -34,7 +34,10 @@ def silverman(x: Tensor, *, weights: Tensor | None = None) -> Tensor:
         >>> silverman(torch.tensor([0.0, 0.5, 3.0]))
         tensor(0.9455)
     """
-    points, present = detached_points(x, weights)
+    return apply_rule(__name__, x, weights, per_dimension=True)
+
+
+def width_of(points: Tensor, present: Tensor | None) -> Values:
     size: Any = points.shape[-2]
     if present is not None:
         count = present.sum(-1)[..., None, None]
@@ -46,7 +49,7 @@ def silverman(x: Tensor, *, weights: Tensor | None = None) -> Tensor:
     else:
         spread = _spread(sort_values(points.mT), None)
     dimensions = points.shape[-1]
-    return as_width((spread * (4 / (dimensions + 2) / size) ** (1 / (dimensions + 4))).mT, x)
+    return (spread * (4 / (dimensions + 2) / size) ** (1 / (dimensions + 4))).mT
 
 
 def _spread(ordered: Values, count: Tensor | None) -> Values:

@@ -59,5 +59,7 @@ def aligned(estimates: dict[str, Parzen], paired: bool = True) -> list[Parzen]:
 
 def joint(estimates: Sequence[Parzen]) -> Parzen:
     """The estimate of aligned variables taken together."""
+    if len(estimates) == 1:
+        return estimates[0]
     points, sigma = concatenated([p.points for p in estimates], [p.sigma for p in estimates])
     return estimates[0]._replace(points=points, sigma=sigma)

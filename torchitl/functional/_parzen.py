@@ -33,7 +33,8 @@ class Parzen(NamedTuple):
         if dimensions > 4:  # the sum of many logarithms is large, and may be an exponent
             sigma = sigma.to(widest_float(sigma.device))
         logs = sigma.log().sum((-2, -1))
-        return torch.rsub(logs, -dimensions * _LOG_2_ROOT_PI, alpha=dimensions // sigma.shape[-1])
+        # Not as the `alpha` of one subtraction, which inductor ignores if it is a symbolic size.
+        return logs * -(dimensions // sigma.shape[-1]) - dimensions * _LOG_2_ROOT_PI
 
     def log_potential(self, leave_one_out: bool = False) -> Tensor:
         """The log of the mean kernel over pairs of this set, (...)."""

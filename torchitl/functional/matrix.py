@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from torchitl._inputs import check_list
@@ -12,7 +13,9 @@ from torchitl.functional._samples import one_set
 from torchitl.functional._sigma import Sigma
 from torchitl.functional._spectrum import Precision, check_matrix_size, spectral_entropy
 from torchitl.kernels import log_mean_kernel_near_one
-from torchitl.kernels.gram import gram_matrix
+from torchitl.kernels.gram import gram_matrix, log_trace_of_power
+
+_WHOLE_ORDERS = (3, 4, 5, 6, 7, 8)  # up to four products, which cost less than eigenvalues
 
 
 def matrix_entropy(x: Tensor, sigma: Sigma, *, alpha: float) -> Tensor:
@@ -21,7 +24,8 @@ def matrix_entropy(x: Tensor, sigma: Sigma, *, alpha: float) -> Tensor:
         S(x) = log Σ λ^α / (1 - α),   for K / tr K,   K_ij = exp(-|x_i - x_j|² / 2σ²)
 
     Order 2 is a kernel sum, with no matrix and no limit on N. Other orders take cubic time, and
-    up to 2^26 matrix elements, which is one set of 8192 samples.
+    up to 2^26 matrix elements, which is one set of 8192 samples. Whole orders up to 8 need no
+    eigenvalues, and are the quickest of those.
 
     Args:
         x: Samples, (N,), (N, d) or (..., N, d).
@@ -36,7 +40,7 @@ def matrix_entropy(x: Tensor, sigma: Sigma, *, alpha: float) -> Tensor:
         tensor(0.7847)
     """
     p = one_set(x, sigma)
-    return p.result(_entropy(p, as_alpha(alpha)))
+    return p.result(_entropies([p], [(0,)], as_alpha(alpha))[0])
 
 
 def matrix_joint_entropy(
@@ -53,8 +57,8 @@ def matrix_joint_entropy(
         >>> matrix_joint_entropy(x, y, 1.0, alpha=1)
         tensor(0.9977)
     """
-    both = joint(two_variables(x, y, sigma, sigma_y))
-    return both.result(_entropy(both, as_alpha(alpha)))
+    p, q = two_variables(x, y, sigma, sigma_y)
+    return p.result(_entropies([p, q], [(0, 1)], as_alpha(alpha))[0])
 
 
 def matrix_conditional_entropy(
@@ -71,9 +75,9 @@ def matrix_conditional_entropy(
         >>> matrix_conditional_entropy(x, y, 1.0, alpha=1)
         tensor(0.1704)
     """
-    alpha = as_alpha(alpha)
     p, q = two_variables(x, y, sigma, sigma_y)
-    return p.result(_entropy(joint([p, q]), alpha) - _entropy(q, alpha))
+    both, of_y = _entropies([p, q], [(0, 1), (1,)], as_alpha(alpha))
+    return p.result(both - of_y)
 
 
 def matrix_mutual_information(
@@ -134,15 +138,28 @@ def matrix_total_correlation(
 
 
 def _total_correlation(estimates: list[Parzen], alpha: float) -> Tensor:
-    value = -_entropy(joint(estimates), alpha)
-    for each in estimates:
-        value = value + _entropy(each, alpha)
-    return estimates[0].result(value)
+    every = range(len(estimates))
+    together, *apart = _entropies(estimates, [every, *zip(every)], alpha)
+    return estimates[0].result(sum(apart, -together))
 
 
-def _entropy(p: Parzen, alpha: float) -> Tensor:
+def _entropies(
+    variables: Sequence[Parzen], subsets: Sequence[Sequence[int]], alpha: float
+) -> list[Tensor]:
+    """The joint entropy of each subset of the variables."""
     if alpha == 2:  # Σλ² is the mean of K², which is a kernel of half the variance
-        return -log_mean_kernel_near_one(p.points, p.sigma / 2)
-    check_matrix_size(p.points.shape[:-2], p.points.shape[-2])
-    matrix = gram_matrix(p.points, p.sigma, p.dtype)
-    return spectral_entropy(matrix, alpha, Precision(matrix.dtype, p.dtype))
+        joints = [joint([variables[index] for index in subset]) for subset in subsets]
+        return [-log_mean_kernel_near_one(p.points, p.sigma / 2) for p in joints]
+    first = variables[0]
+    check_matrix_size(first.points.shape[:-2], first.points.shape[-2])
+    grams = [gram_matrix(p.points, p.sigma, p.dtype) for p in variables]
+    precision, entropies = Precision(grams[0].dtype, first.dtype), []
+    for subset in subsets:
+        matrix = grams[subset[0]]
+        for index in subset[1:]:
+            matrix = matrix * grams[index]
+        if alpha in _WHOLE_ORDERS and matrix.dtype == torch.float64:
+            entropies.append(log_trace_of_power(matrix, int(alpha)) / (1 - alpha))
+        else:
+            entropies.append(spectral_entropy(matrix, alpha, precision))
+    return entropies

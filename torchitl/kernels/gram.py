@@ -1,13 +1,15 @@
-"""The dense kernel matrix, for the measures that need its eigenvalues."""
+"""The dense kernel matrix, for the measures that need its spectrum."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from torchitl.kernels.autograd import Solution, solved
 from torchitl.kernels.devices import is_transformed, widest_float
-from torchitl.kernels.matmul import robust_centre
+from torchitl.kernels.order import robust_centre
 from torchitl.kernels.pairs import Width
 
 # The matrix product is off by 1e-16 |z|², which is kept below the result's own rounding.
@@ -23,7 +25,7 @@ def gram_matrix(x: Tensor, sigma: Width, result: torch.dtype) -> Tensor:
     )
     if wide.dtype != torch.float64 or is_transformed() or torch.compiler.is_compiling():
         return _exponents(wide, wide, scale).exp2()
-    z = (wide - robust_centre(wide.detach())) * scale
+    z = (wide - robust_centre(wide)) * scale
     norms = (z * z).sum(-1, keepdim=True)
     ones = torch.ones_like(norms)
     exponents = torch.cat([2 * z, -norms, ones], -1) @ torch.cat([z, ones, -norms], -1).mT
@@ -48,3 +50,27 @@ def _exponents(rows: Tensor, columns: Tensor, scale: Width) -> Tensor:
     scale = scale[..., None, :] if isinstance(scale, Tensor) else scale
     t = (rows[..., :, None, :] - columns[..., None, :, :]) * scale
     return -(t * t).sum(-1)
+
+
+def log_trace_of_power(matrix: Tensor, order: int) -> Tensor:
+    """`log tr (K / N)^order` of a symmetric float64 matrix."""
+    if is_transformed() or torch.compiler.is_compiling():
+        return _log_trace(matrix, order)
+    return solved(_log_trace_and_pullback, _log_trace, matrix, order)
+
+
+def _log_trace(matrix: Tensor, order: int) -> Tensor:
+    return _lower_power_and_log_trace(matrix, order)[1]
+
+
+def _lower_power_and_log_trace(matrix: Tensor, order: int) -> tuple[Tensor, Tensor]:
+    matrix = matrix / matrix.shape[-1]
+    lower = matrix.matrix_power(order - 1)
+    return lower, (lower * matrix).sum((-2, -1)).log()
+
+
+def _log_trace_and_pullback(_: Sequence[bool], matrix: Tensor, order: int) -> Solution:
+    """The gradient is the lower power itself, which spares two thirds of the products."""
+    lower, value = _lower_power_and_log_trace(matrix.detach(), order)
+    slope = order / matrix.shape[-1] / value.exp()
+    return value, lambda grad: [lower.mul_((grad * slope)[..., None, None]), None]

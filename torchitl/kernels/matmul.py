@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchitl.kernels import thresholds
 from torchitl.kernels.devices import device_kind, is_worth_waiting, widest_float
+from torchitl.kernels.order import robust_centre
 from torchitl.kernels.pairs import Pairs
 
 # With z the centred and scaled points, |t|² is off by about 1e-16 |z|². This bounds |z|², by the
@@ -58,13 +59,6 @@ class MatrixProduct:
         pull = terms @ self.y
         first = terms.sum(-1, keepdim=True) * self.rows - pull
         return [first] if order == 1 else [first, (first - pull) * self.rows + terms @ self.y**2]
-
-
-def robust_centre(points: Tensor) -> Tensor:
-    """The median of a few of the points, (..., 1, d), as one outlier would ruin a mean."""
-    # On CUDA, `median` along an axis raises under deterministic algorithms.
-    ordered = points[..., :: points.shape[-2] // 32 + 1, :].sort(-2).values
-    return ordered.narrow(-2, ordered.shape[-2] // 2, 1)
 
 
 def _squared_norms(points: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torchitl.kernels.gpu.job import Job, Sums
 from torchitl.kernels.gpu.launch import blocks, column_span, launch, own_rows
-from torchitl.kernels.matmul import robust_centre
+from torchitl.kernels.order import robust_centre
 
 _ROWS = 128
 _COLUMNS = 64

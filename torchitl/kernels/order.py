@@ -38,3 +38,10 @@ def median_of_positive(values: Tensor) -> Tensor:
     """The median of the values above 0, (..., 1), or 0 if there are none."""
     ordered = -sort_values(-values)
     return median_of_sorted(ordered, (ordered > 0).sum(-1, keepdim=True))
+
+
+def robust_centre(points: Tensor) -> Tensor:
+    """The median of a few of the points, (..., 1, d), as one outlier would ruin a mean."""
+    # On CUDA, `median` along an axis raises under deterministic algorithms.
+    ordered = sort_values(points[..., :: points.shape[-2] // 32 + 1, :].mT)
+    return ordered.narrow(-1, ordered.shape[-1] // 2, 1).mT

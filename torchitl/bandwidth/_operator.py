@@ -1,29 +1,28 @@
-"""Rules that search, and so must read values. To compilers and `vmap` they are one operator."""
+"""To compilers and `vmap` a rule is one operator, inside which it may read values and sizes."""
 
 import importlib
-import itertools
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchitl.bandwidth._shared import detached_points
+from torchitl.bandwidth._shared import as_width, detached_points
+from torchitl.kernels.devices import is_transformed
 
 
-def search_each_set(module: str, x: Tensor, weights: Tensor | None) -> Tensor:
-    """Apply a module's `search` to each finite (N, d) set, without its padding: (..., 1, d)."""
-    return torch.ops.torchitl.bandwidth(module, *detached_points(x, weights))
+def apply_rule(module: str, x: Tensor, weights: Tensor | None, per_dimension: bool) -> Tensor:
+    """The finished `width_of(points, present)` of a module. See `detached_points`."""
+    points, present = detached_points(x, weights)
+    if torch.compiler.is_compiling() or is_transformed():
+        width = torch.ops.torchitl.bandwidth(module, points, present)
+    else:
+        width = importlib.import_module(module).width_of(points, present)
+    return as_width(width if per_dimension else width[..., :1], x)
 
 
 def _operator(module: str, points: Tensor, present: Tensor | None) -> Tensor:
-    search = importlib.import_module(module).search
-    widths = _operator_shapes(module, points, present).fill_(math.nan)
-    for index in itertools.product(*map(range, points.shape[:-2])):
-        kept = points[index] if present is None else points[index][present[index]]
-        if len(kept) and all(bound.isfinite() for bound in kept.aminmax()):
-            widths[index] = search(kept)
-    return widths
+    width = importlib.import_module(module).width_of(points, present)
+    return _operator_shapes(module, points, present).copy_(torch.as_tensor(width))
 
 
 def _operator_shapes(module: str, points: Tensor, present: Tensor | None) -> Tensor:
