@@ -15,7 +15,7 @@ from torchmetrics.utilities import dim_zero_cat
 
 from torchitl import functional
 from torchitl._inputs import check_tensor, paired
-from torchitl.distributed import gather_objects
+from torchitl.distributed.exchange import gather_objects
 from torchitl.functional._means import as_alpha
 from torchitl.functional._sigma import Sigma, checked_sigma
 

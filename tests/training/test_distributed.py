@@ -11,6 +11,7 @@ import torchitl
 from tests import dense
 from tests.training.processes import run_on_ranks
 from torchitl import distributed, functional
+from torchitl.distributed import sharded
 
 SHARES = {"even": [6, 6, 6], "uneven": [12, 5, 1], "idle": [11, 0, 7], "alone": [0, 18, 0]}
 
@@ -124,19 +125,23 @@ def _work(rank):
     with pytest.raises(ValueError, match="x may differ between ranks only") as refusal:
         distributed.gather(torch.zeros(2, 3 + (rank == 2)))
     results["refusal"] = str(refusal.value)
+    for case in ("mee", "error entropy", "divergence"):
+        model = Model(case, True)
+        with pytest.raises(RuntimeError, match="first derivatives only"):
+            torch.autograd.grad(model(*own), model.net.weight, create_graph=True)
     results["pairs"] = _pairs_summed(torch.randn(30, 2))
     return results
 
 
 def _pairs_summed(x):
-    counts, real = [], distributed.log_mean_kernel
+    counts, real = [], sharded.log_mean_kernel
 
     def counting(rows, columns, sigma):
         counts.append(len(rows) * len(rows if columns is None else columns))
         return real(rows, columns, sigma)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(distributed, "log_mean_kernel", counting)
+        patch.setattr(sharded, "log_mean_kernel", counting)
         torchitl.EntropyLoss(1.0, global_batch=True)(x)
     return sum(counts)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import RandomSampler
 
-from torchitl.distributed import gather_objects
+from torchitl.distributed.exchange import gather_objects
 from torchitl.lightning._packages import Trainer
 
 T = TypeVar("T")

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from torchitl.distributed import world_size
+from torchitl.distributed.exchange import world_size
 from torchitl.functional._sigma import Sigma, checked_sigma
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from torchitl import distributed
 from torchitl._inputs import check_tensor, paired, result_dtype
+from torchitl.distributed.exchange import gather_each
 from torchitl.functional import correntropy_loss, mee_loss, quadratic_entropy
 from torchitl.functional._sigma import Sigma
 from torchitl.functional.error import checked_settings, per_output
@@ -60,7 +61,7 @@ class MEELoss(KernelLoss):
         if self._spans_ranks():
             # As rows of outputs, since even the length of a sequence may differ between ranks.
             rows = [per_output(each, axis).T for each in _paired_share(input, target)]
-            input, target = distributed.gather_each({"input": rows[0], "target": rows[1]}, {})
+            input, target = gather_each({"input": rows[0], "target": rows[1]})
             axis = -1
         loss = mee_loss(
             input, target, self.sigma, width=self.width, tail=self.tail, output_dim=axis
@@ -123,7 +124,7 @@ class CorrentropyLoss(KernelLoss):
         if self._spans_ranks():
             input, target = _paired_share(input, target)
             own = {"input": input, "target": target}
-            input, target = distributed.gather_each(own, dict.fromkeys(own, 0))
+            input, target = gather_each(own, dict.fromkeys(own, 0))
         sigma = self.default_sigma if self.sigma is None else self.sigma
         return correntropy_loss(input, target, sigma)
 

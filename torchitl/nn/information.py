@@ -8,6 +8,7 @@ With `global_batch=True` they train on the samples of all ranks; see docs/distri
 from torch import Tensor
 
 from torchitl import distributed, functional
+from torchitl.distributed.exchange import gather_each
 from torchitl.functional._means import as_alpha
 from torchitl.functional._sigma import Sigma
 from torchitl.nn.base import KernelLoss
@@ -42,7 +43,7 @@ class EntropyLoss(KernelLoss):
         if self._spans_ranks():
             if self.alpha == 2 and weights is None and not self.leave_one_out:
                 return distributed.quadratic_entropy(x, self.sigma)
-            x, weights = distributed.gather_each({"x": x, "weights": weights}, {"weights": -1})
+            x, weights = gather_each({"x": x, "weights": weights}, {"weights": -1})
         return functional.renyi_entropy(
             x, self.sigma, alpha=self.alpha, weights=weights, leave_one_out=self.leave_one_out
         )
@@ -72,7 +73,7 @@ class CSDivergenceLoss(KernelLoss):
             if weights_x is None and weights_y is None:
                 return distributed.cs_divergence(x, y, self.sigma)
             weights = {"weights_x": weights_x, "weights_y": weights_y}
-            x, y, weights_x, weights_y = distributed.gather_each(
+            x, y, weights_x, weights_y = gather_each(
                 {"x": x, "y": y, **weights}, dict.fromkeys(weights, -1)
             )
         return functional.cs_divergence(x, y, self.sigma, weights_x=weights_x, weights_y=weights_y)
@@ -113,7 +114,7 @@ class MutualInformationLoss(KernelLoss):
             if self.discrete_y:
                 is_column = y.ndim > 1 and y.shape[-2:] == (x.shape[max(x.ndim - 2, 0)], 1)
                 y, axes["y"] = y.squeeze(-1) if is_column else y, -1
-            x, y, weights = distributed.gather_each({"x": x, "y": y, "weights": weights}, axes)
+            x, y, weights = gather_each({"x": x, "y": y, "weights": weights}, axes)
         return functional.cs_mutual_information(
             x, y, self.sigma, sigma_y=self.sigma_y, discrete_y=self.discrete_y, weights=weights
         )
@@ -141,5 +142,5 @@ class MatrixEntropyLoss(KernelLoss):
 
     def forward(self, x: Tensor) -> Tensor:
         if self._spans_ranks():
-            (x,) = distributed.gather_each({"x": x}, {})
+            (x,) = gather_each({"x": x})
         return functional.matrix_entropy(x, self.sigma, alpha=self.alpha)

@@ -94,8 +94,11 @@ def add_gradients(
     kernels = aligned_zeros((3, size // lanes, ROWS, lanes), x)
     # Slot 0 of the totals takes the second moment, and the others take the first.
     firsts, slots_y = (first_x, first_y), 1 + first_y.shape[2]
-    slots_x = slots_y if cross and slots_y > 1 else 1 + first_x.shape[2]
-    mirrors = packed_zeros(size, slots_x, lanes, x), packed_zeros(size, slots_y, lanes, x)
+    slots_x = 1 + first_x.shape[2]
+    mirrors = (
+        packed_zeros(size, slots_y if cross else slots_x, lanes, x),
+        packed_zeros(size, slots_y * joint, lanes, x),
+    )
     for s in range(len(x)):
         points, parts, poison = _pack(x, y, sigma_x, sigma_y, s, joint or cross)
         totals = (
@@ -125,12 +128,12 @@ def add_gradients(
                     if second.size:
                         squared = kept[s, v, i // ROWS, at[2] :] if kept.size else scratch[v]
                         _add_radial(terms, squared, at, totals[v])
-                    if firsts[v + cross].size:
-                        strips.add_moment(
-                            rows, columns, None, None, at, terms, totals[v], mirrors[v], start
-                        )
+                    if firsts[v].size and firsts[v + cross].size:
+                        _pull(rows, columns, at, terms, totals[v], mirrors[v], start)
                     elif firsts[v].size:
-                        strips.add_moment(rows, columns, None, None, at, terms, totals[v], None, 0)
+                        _pull(rows, columns, at, terms, totals[v], None, start)
+                    elif firsts[v + cross].size:
+                        _pull(rows, columns, at, terms, None, mirrors[v], start)
             for v in range(1 + joint):
                 if firsts[v + cross].size:
                     strips.flush(mirrors[v], start, end, points[v].shape[1], totals[v + cross])
@@ -228,6 +231,19 @@ def _weigh(kernels: Array, weights: Array, shares: Array, s: int, cross: bool, a
             for v in range(2 if field == 2 else 0):
                 own = (v, j - first, 0, 0)
                 store(kernels, own, load_block(kernels, own) + total)
+
+
+@jit_helper
+def _pull(
+    x: Array,
+    y: Array,
+    at: Place,
+    terms: Array,
+    totals: Array | None,
+    mirror: Array | None,
+    start: int,
+) -> None:
+    strips.add_moment(x, y, None, None, at, terms, totals, mirror, start)
 
 
 @jit_helper

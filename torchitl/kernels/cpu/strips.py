@@ -189,11 +189,11 @@ def add_moment(
     squared: bool | None,
     at: Place,
     strip: Array,
-    totals: Array,
+    totals: Array | None,
     mirror: Array | None,
     tile_start: int,
 ) -> None:
-    """Add up the first moment or, if `squared`, the second."""
+    """Add up the first moment or, if `squared`, the second: of the rows, the columns, or both."""
     block, lane, first, end = at
     dimensions = x.shape[1]
     for k in range(dimensions):
@@ -210,7 +210,8 @@ def add_moment(
                 if weights is not None:
                     kernel = load_block(strip, (len(strip) // 2 + j - first, 0, 0))
                 add_column_products(mirror, (j - tile_start, slot, 0), kernel, factor)
-        add_row_sums(totals, (block, slot, lane), total)
+        if totals is not None:
+            add_row_sums(totals, (block, slot, lane), total)
 
 
 @jit_helper
