@@ -31,7 +31,9 @@ def _wide_tiles():
     return {
         f"{_GPU}.fused._tile": lambda x, order: fused.Tile(128, 64, 1),
         f"{_GPU}.exact._tile": exact_tile,
-        f"{_GPU}.products._CHUNK": 128,
+        f"{_GPU}.standardised.TILE_DEPTH": 128,
+        f"{_GPU}.standardised._ROWS": 128,
+        f"{_GPU}.products.TILE_DEPTH": 128,
         f"{_GPU}.products._REVIEW_ROWS": 128,
         f"{_GPU}.series._POINTS": 128,
         f"{_GPU}.series._ADDING_PROGRAMS": 1,
@@ -57,7 +59,7 @@ TRITON_PATHS = [
     _triton(
         "triton-products",
         (19,),
-        "products.standardise",
+        "standardised.standardise",
         _NO_FUSED | {"torchitl.kernels.thresholds.TRITON_PRODUCTS_MIN_ELEMENTS": 0},
     ),
     _triton(

@@ -17,6 +17,7 @@ from torchitl import functional
 from torchitl.kernels import thresholds
 from torchitl.kernels.gpu import exact, mee, products
 from torchitl.kernels.gpu.job import Job
+from torchitl.kernels.gpu.standardised import standardise
 from torchitl.kernels.pairs import Pairs
 
 
@@ -93,7 +94,7 @@ def test_a_scattered_set_leaves_the_series_by_itself():
 def _doubtful_share(x, sigma):
     """Of the rows, after TF32 products and after float64 products."""
     job = Job.of(Pairs(x.to(DEVICE), None, sigma))
-    standardised = products.standardise(job, split=True)
+    standardised = standardise(job, split=True)
     sums, doubtful = products.product_sums(job, *standardised, order=1)
     first = doubtful.float().mean().item()
     exact.redo_rows(job, sums, None, doubtful, standardised)

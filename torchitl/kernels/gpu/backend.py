@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchitl.kernels import thresholds, tiled
-from torchitl.kernels.gpu import exact, fused, products, series
+from torchitl.kernels.gpu import exact, fused, products, series, standardised
 from torchitl.kernels.gpu.job import Job, Sums
 from torchitl.kernels.gpu.launch import check_device
 from torchitl.kernels.line import faint_rows, series_fits
@@ -43,21 +43,23 @@ def moments(pairs: Pairs, need: Need) -> Moments:
 
 
 def _in_few_dimensions(job: Job, need: Need, shift: Tensor | None, by_series: bool) -> Sums:
-    lifted = None if job.offsets is None else job.offsets != 0
+    """The series or the fused path. Columns with an offset, and faint rows, go to float64."""
+    has_offset = None if job.offsets is None else job.offsets != 0
     bulk = job
-    if lifted is not None:
-        weights = (~lifted).to(job.x.dtype) if job.weights is None else job.weights * ~lifted
+    if has_offset is not None:
+        plain = ~has_offset
+        weights = plain.to(job.x.dtype) if job.weights is None else job.weights * plain
         bulk = job._replace(weights=weights)
     floors: Tensor | float = _floor(job)
     if by_series:
-        own_floors = None if shift is None else torch.full_like(shift, _floor(job))
-        sums = series.series_sums(bulk, need.order, own_floors)
-        floors = floors if own_floors is None else own_floors
+        row_floors = None if shift is None else torch.full_like(shift, _floor(job))
+        sums = series.series_sums(bulk, need.order, row_floors)
+        floors = floors if row_floors is None else row_floors
     else:
-        final = shift is None and lifted is None
+        final = shift is None and has_offset is None
         sums = fused.fused_sums(bulk, need.order, job.x.dtype if final else torch.float64)
-    if lifted is not None:
-        exact.add_columns(job, sums, lifted)
+    if has_offset is not None:
+        exact.add_columns(job, sums, has_offset)
     if shift is not None:
         exact.redo_rows(job, sums, shift, faint_rows(sums.zeroth, floors, need).contiguous())
     return sums
@@ -66,9 +68,9 @@ def _in_few_dimensions(job: Job, need: Need, shift: Tensor | None, by_series: bo
 def _in_many_dimensions(job: Job, need: Need, shift: Tensor | None) -> Sums:
     """TF32 products, then float64 products, then differences: each takes what the last left."""
     split = job.x.dtype == torch.float32 and need.order < 2
-    standardised = products.standardise(job, split)
+    points = standardised.standardise(job, split)
     if split:
-        sums, doubtful = products.product_sums(job, *standardised, need.order)
+        sums, doubtful = products.product_sums(job, *points, need.order)
         if need.logs:
             doubtful |= faint_rows(sums.zeroth, _floor(job), need)
         if job.offsets is not None:
@@ -76,10 +78,10 @@ def _in_many_dimensions(job: Job, need: Need, shift: Tensor | None) -> Sums:
     else:
         sums = Sums.empty(job.x, need.order, torch.float64)
         doubtful = torch.ones_like(sums.zeroth, dtype=torch.int64)
-    exact.redo_rows(job, sums, shift, doubtful, standardised)
+    exact.redo_rows(job, sums, shift, doubtful, points)
     exact.redo_rows(job, sums, shift, doubtful)
     return sums
 
 
 def _floor(job: Job) -> float:
-    return _FAINT[job.x.dtype] * (job.y.shape[1] if job.weights is None else 1)
+    return _FAINT[job.x.dtype] * job.total_weight

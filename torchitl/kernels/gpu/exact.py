@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchitl.kernels.gpu.job import Job, Sums
 from torchitl.kernels.gpu.launch import blocks, launch, own_rows, power_of_two_from
-from torchitl.kernels.gpu.products import Standardised, settle
+from torchitl.kernels.gpu.standardised import Standardised, pulls_to_moments
 from torchitl.kernels.matmul import MAX_SQUARED_NORM
 from torchitl.kernels.pairs import MAX_EXPONENT
 
@@ -49,23 +49,23 @@ def redo_rows(
     The marks are then int64: Triton 3.6 cannot compile a float64 product that depends on a
     narrower load.
     """
-    _launch(job, sums, shift, doubtful, standardised, None, None)
+    _launch(job, sums, shift, doubtful, standardised)
 
 
 def add_columns(job: Job, sums: Sums, marked: Tensor) -> None:
     """Add the terms of the marked columns to the float64 sums."""
     listed = marked.view(torch.uint8).argsort(stable=True, descending=True)
-    _launch(job, sums, None, None, None, listed, marked.sum(-1, dtype=torch.int32))
+    _launch(job, sums, listed=listed, lengths=marked.sum(-1, dtype=torch.int32))
 
 
 def _launch(
     job: Job,
     sums: Sums,
-    shift: Tensor | None,
-    doubtful: Tensor | None,
-    standardised: tuple[Standardised, Standardised] | None,
-    listed: Tensor | None,
-    lengths: Tensor | None,
+    shift: Tensor | None = None,
+    doubtful: Tensor | None = None,
+    standardised: tuple[Standardised, Standardised] | None = None,
+    listed: Tensor | None = None,  # (B, M): the columns to add come first
+    lengths: Tensor | None = None,  # (B,): how many those are
 ) -> None:
     sets, count, dimensions = job.x.shape
     tile = _tile(dimensions, standardised is not None)
@@ -163,10 +163,10 @@ def _sum_in_float64(
             rescale, nearest = tl.exp(reference - nearest), closer
             exponents += reference[:, None]
         if offsets is not None:
-            lifts = tl.load(offsets + column_at, present, 0.0)
-            exponents += lifts[None, :]
+            column_offsets = tl.load(offsets + column_at, present, 0.0)
+            exponents += column_offsets[None, :]
             if PRODUCTS:
-                largest_offsets = tl.maximum(largest_offsets, lifts)
+                largest_offsets = tl.maximum(largest_offsets, column_offsets)
         terms = tl.exp(tl.where(exponents > _MAX_EXPONENT, _MAX_EXPONENT, exponents))  # keeps NaN
         if weights is not None:
             terms *= shares
@@ -203,7 +203,9 @@ def _sum_in_float64(
         settled = norms + reference + tl.max(largest_offsets) <= MAX_NORM
         settled &= total == total  # not NaN
         if first is not None:
-            settled &= settle(x, first, second, row_at, active, others, norms, MIN_SHARE, D, CHUNK)
+            settled &= pulls_to_moments(
+                x, first, second, row_at, active, others, norms, MIN_SHARE, D, CHUNK
+            )
         tl.debug_barrier()
         tl.store(doubtful + row_at, ~settled, active)
 

@@ -4,7 +4,6 @@ A program is one warp. Each thread owns a few rows and meets every column, so th
 no shuffle, no shared memory and no barrier. A pair costs 3d + 3 instructions, one an exponential.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -13,7 +12,14 @@ import triton.language as tl
 from torch import Tensor
 
 from torchitl.kernels.gpu.job import Job, Sums
-from torchitl.kernels.gpu.launch import blocks, column_span, launch, own_rows, power_of_two_from
+from torchitl.kernels.gpu.launch import (
+    LOG2_E,
+    blocks,
+    column_span,
+    launch,
+    own_rows,
+    power_of_two_from,
+)
 
 MAX_DIMENSIONS = 16  # beyond it, a row's coordinates and moments outgrow a thread's registers
 
@@ -23,7 +29,6 @@ _MIN_SPAN = 512  # columns; a set up to this size takes a single launch
 # Columns whose terms are added up in float32 before they join a float64 total. Equal terms all
 # round the same way, so a longer run would show.
 _RUN = tl.constexpr(128)
-_LOG2_E = tl.constexpr(math.log2(math.e))
 _EXPONENT_BITS = tl.constexpr(0x7FF << 52)
 
 
@@ -104,7 +109,7 @@ def _sum_in_registers(
             power = (scale.to(tl.int64, bitcast=True) & _EXPONENT_BITS).to(tl.float64, bitcast=True)
             scale, rest = power, scale / power
         scales += (scale.to(dtype),)
-    rate = (rest * rest * -_LOG2_E).to(dtype)
+    rate = (rest * rest * -LOG2_E).to(dtype)
     points: tl.tuple = ()
     for k in tl.static_range(D):
         point = tl.load(x + (which * count + rows) * D + k, inside, 0.0)

@@ -36,6 +36,11 @@ class Job(NamedTuple):
             leave_one_out,
         )
 
+    @property
+    def total_weight(self) -> int:
+        """Of a set's columns, where logarithms are wanted: the weights then add up to 1."""
+        return self.y.shape[1] if self.weights is None else 1
+
 
 def _flat(tensor: Tensor, own_axes: int) -> Tensor:
     return tensor.reshape(-1, *tensor.shape[-own_axes:]).contiguous()

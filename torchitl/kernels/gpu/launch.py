@@ -1,5 +1,6 @@
 """Starting kernels, and sharing out the work among their programs."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 # Triton chooses between compiler and interpreter when a kernel is defined, which is on import.
 INTERPRETED: bool = triton.knobs.runtime.interpret
+
+LOG2_E = tl.constexpr(math.log2(math.e))  # the card's exponential has base 2
 
 _DEFAULTS = {
     "enable_fp_fusion": True,  # Triton's own default is due to change
@@ -31,6 +34,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
 
 
 def blocks(count: int, size: int) -> int:
+    """As `triton.cdiv`, which takes over a microsecond a call."""
     return -(-count // size)
 
 

@@ -29,8 +29,8 @@ _BIWEIGHT_STEPS = tl.constexpr(mee.BIWEIGHT_STEPS)
 _HUBER_MIN_DELTA = tl.constexpr(mee.HUBER_MIN_DELTA)
 
 # The table's rows. Each step of the biweight takes two more, from `_BIWEIGHT` on.
-_SHORTEST, _DEVIATION, _TIES, _ERROR_TIES, _LOWER, _UPPER = (tl.constexpr(row) for row in range(6))
-_POTENTIAL, _HUBER, _CLIPPED, _BIWEIGHT = (tl.constexpr(row) for row in range(6, 10))
+_SHORTEST, _DEVIATION, _TARGET_TIES, _ERROR_TIES, _LOWER, _UPPER = map(tl.constexpr, range(6))
+_POTENTIAL, _HUBER, _CLIPPED, _BIWEIGHT = map(tl.constexpr, range(6, 10))
 _TABLE_ROWS = tl.constexpr(_BIWEIGHT.value + 2 * mee.BIWEIGHT_STEPS)
 
 
@@ -49,16 +49,17 @@ def loss_and_gradient(
 
     parts = 1 if count <= _ONE_PROGRAM_MAX_SAMPLES else _PARTS
     table = input.new_empty((outputs, _TABLE_ROWS.value, parts), dtype=torch.float64)
-    sigmas, robust = table.new_empty((outputs, 1, 1)), table.new_empty((outputs, 2))
+    sigmas = table.new_empty((outputs, 1, 1))
+    huber_fits = table.new_empty((outputs, 2))  # m and δ
     _run_stages(
-        _statistics, mee.BIWEIGHT_STEPS + 2, table, both.sort().values, sigmas, robust, count,
+        _statistics, mee.BIWEIGHT_STEPS + 2, table, both.sort().values, sigmas, huber_fits, count,
         sigma or 0.0, 0.0 if sigma else width, mee.least_spread(input.dtype),
     )  # fmt: skip
     sums = moments(Pairs(errors[..., None], None, sigmas), Need(int(gradient), False, False))
     losses = input.new_empty(() if outputs == 1 else outputs)
     slopes = input.new_empty(input.shape)
     _run_stages(
-        _combine, 2, table, errors, sums.zeroth, sums.first, sigmas, robust, losses, slopes,
+        _combine, 2, table, errors, sums.zeroth, sums.first, sigmas, huber_fits, losses, slopes,
         count, inner, tail,
     )  # fmt: skip
     return losses if outputs == 1 else losses.sum(), slopes
@@ -123,7 +124,7 @@ def _statistics(
     table: tl.tensor,
     ordered: tl.tensor,
     sigmas: tl.tensor,
-    robust: tl.tensor,
+    huber_fits: tl.tensor,
     count: tl.tensor,
     fixed_sigma: tl.float64,
     width: tl.float64,
@@ -154,7 +155,7 @@ def _statistics(
         _publish(table, _ERROR_TIES, tl.sum(tied_errors), PARTS)
         _publish(table, _SHORTEST, tl.min(shortest), PARTS)
         _publish(table, _DEVIATION, tl.sum(deviation), PARTS)
-        _publish(table, _TIES, tl.sum(tied), PARTS)
+        _publish(table, _TARGET_TIES, tl.sum(tied), PARTS)
     if last_stage == 0:
         return
 
@@ -166,7 +167,7 @@ def _statistics(
         high = _deviation_of_rank(errors, (equal + count) // 2, count, median)
         fallback = tl.minimum(fallback, (low + high) / 2)
     spread = tl.maximum(tl.where(length > 0, length / _SHORTEST_TWO_THIRDS, fallback), least_spread)
-    ties = tl.sum(_entries(table, _TIES, PARTS)).to(tl.int32)
+    ties = tl.sum(_entries(table, _TARGET_TIES, PARTS)).to(tl.int32)
     if first_stage <= 1:
         lower, upper = zeros + math.inf, zeros + math.inf
         for start in range(begin, count, PARTS * BLOCK):
@@ -198,8 +199,8 @@ def _statistics(
         middle = tl.min(_entries(table, _LOWER, PARTS)) + tl.min(_entries(table, _UPPER, PARTS))
         target_std = tl.where(ties < count, middle / 2 * _MAD_TO_STD, 0.0)
         tl.store(sigmas + output, spread * width + fixed_sigma)
-        tl.store(robust + 2 * output, location)
-        tl.store(robust + 2 * output + 1, tl.maximum(spread * _HUBER_MIN_DELTA, target_std))
+        tl.store(huber_fits + 2 * output, location)
+        tl.store(huber_fits + 2 * output + 1, tl.maximum(spread * _HUBER_MIN_DELTA, target_std))
 
 
 @triton.jit
@@ -214,7 +215,7 @@ def _combine(
     zeroth: tl.tensor,
     first: tl.tensor,
     sigmas: tl.tensor,
-    robust: tl.tensor,
+    huber_fits: tl.tensor,
     losses: tl.tensor,
     slopes: tl.tensor,
     count: tl.tensor,
@@ -229,7 +230,7 @@ def _combine(
     output, outputs = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     table += output * _TABLE_ROWS * PARTS
     errors += output * count
-    location, delta = tl.load(robust + 2 * output), tl.load(robust + 2 * output + 1)
+    location, delta = tl.load(huber_fits + 2 * output), tl.load(huber_fits + 2 * output + 1)
     begin, steps = tl.program_id(1) * BLOCK, tl.arange(0, BLOCK)
 
     if first_stage == 0:

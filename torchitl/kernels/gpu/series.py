@@ -53,7 +53,7 @@ def series_sums(job: Job, order: int, floors: Tensor | None) -> Sums:
     )  # fmt: skip
     launch(
         _gather, (sets * blocks(points, _POINTS),), *line, scattered, field, *sums, floors,
-        job.x.shape[1], points, capacity, job.y.shape[1] if job.weights is None else 1,
+        job.x.shape[1], points, capacity, job.total_weight,
         FLOOR_SHARE=floor_share(job.x.dtype), LEAVE_ONE_OUT=job.leave_one_out, POINTS=_POINTS,
     )  # fmt: skip
     return sums
@@ -140,7 +140,7 @@ def _add_shares(
         tl.store(field + (which * capacity + block) * _WINDOW + across, tl.sum(totals, 0))
 
 
-@triton.jit(do_not_specialize=["count", "points", "capacity", "mass"])
+@triton.jit(do_not_specialize=["count", "points", "capacity", "total_weight"])
 def _gather(
     order: tl.tensor,
     nodes: tl.tensor,
@@ -155,7 +155,7 @@ def _gather(
     count: tl.tensor,
     points: tl.tensor,
     capacity: tl.tensor,
-    mass: tl.tensor,
+    total_weight: tl.tensor,
     FLOOR_SHARE: tl.constexpr,
     LEAVE_ONE_OUT: tl.constexpr,
     POINTS: tl.constexpr,
@@ -180,5 +180,5 @@ def _gather(
         total -= 1.0 if weights is None else tl.load(weights + at, valid, 0.0)
     tl.store(zeroth + results, total, valid)
     if floors is not None:
-        peaks = tl.max(values, 1) + mass.to(tl.float64) * _ERROR
+        peaks = tl.max(values, 1) + total_weight.to(tl.float64) * _ERROR
         tl.store(floors + results, peaks * FLOOR_SHARE, valid)
