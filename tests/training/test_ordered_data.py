@@ -1,16 +1,20 @@
 """BiasCorrection on loaders whose order means something."""
 
 import copy
+import random
 
+import numpy as np
 import pytest
 import torch
-from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning import seed_everything
+from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from torch import nn
+from torch.utils import data as loading
 from torchmetrics import MeanMetric
 
 import torchitl
 from tests.training import runs
-from torchitl.lightning import BiasCorrection, MEERegressor
+from torchitl.lightning import BiasCorrection, InformationPlane, MEERegressor
 
 EXACT = 1e-4
 
@@ -71,6 +75,7 @@ def test_scoring_again_changes_nothing_but_the_bias(manual):
     def training_step(batch, batch_idx):
         module.log("index", float(batch_idx), on_epoch=True)
         module.steps += 1
+        random.random(), np.random.rand()
         x, y = batch.pop("x"), batch["y"].sub_(1)
         loss = module.criterion(module(x + 0.01 * torch.randn_like(x)), y)
         module.mean.update(y)
@@ -82,7 +87,7 @@ def test_scoring_again_changes_nothing_but_the_bias(manual):
 
     results, (x, y) = [], runs.sorted_samples()
     for callbacks in ([], [BiasCorrection()]):
-        torch.manual_seed(0)
+        seed_everything(0, verbose=False)
         model = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
         module, trainer = runs.own_module(model), runs.trainer(*callbacks, max_epochs=1)
         module.training_step, module.automatic_optimization = training_step, not manual
@@ -91,10 +96,57 @@ def test_scoring_again_changes_nothing_but_the_bias(manual):
         state = copy.deepcopy(model.state_dict())
         del state["3.bias"]
         counts = [module.steps, module.mean.update_count, *(m.training for m in model)]
-        results.append((state, counts, runs.logged(trainer), torch.rand(1)))
+        draws = torch.rand(1), random.random(), np.random.rand()
+        results.append((state, counts, runs.logged(trainer), draws))
     torch.testing.assert_close(*results, rtol=0, atol=0)
     assert runs.mean_error(module.eval(), (x, y - 1)) < 0.01
     assert runs.hooks(module) == 0
+
+
+def test_a_step_that_fails_in_evaluation_mode_leaves_the_latest_errors():
+    def training_step(batch, batch_idx):
+        outputs = {"main": module(batch[0])} | ({"auxiliary": 0} if module.training else {})
+        return outputs["auxiliary"] + module.criterion(outputs["main"], batch[1])
+
+    module, (x, y) = runs.own_module(), runs.sorted_samples()
+    module.training_step = training_step
+    with pytest.warns(UserWarning, match="training_step raised KeyError"):
+        runs.trainer(BiasCorrection()).fit(module, runs.loader(x, y))
+    assert runs.mean_error(module, (x[-64:], y[-64:])) < 0.3
+    assert module.training
+
+
+def test_a_checkpoint_within_a_step_does_not_reach_the_monitors():
+    histories = []
+    saver = LambdaCallback(on_train_batch_end=lambda trainer, *_: trainer.save_checkpoint("a.ckpt"))
+    for savers in ([], [saver]):
+        plane = InformationPlane(["model.1"])
+        trainer = runs.trainer(*savers, BiasCorrection(), plane, max_epochs=1)
+        trainer.fit(runs.own_module(lr=0), runs.loader(*runs.sorted_samples()))
+        histories.append(plane.history)
+    assert histories[0] == histories[1]
+
+
+@pytest.mark.parametrize("kind", ["subset", "weighted", "batch sampler", "sampler", "two loaders"])
+def test_shuffled_sequences_are_not_scored_again(kind):
+    x = torch.randn(256, 1, 3).expand(-1, 10, -1)  # neighbours are alike within each sample
+    data = loading.TensorDataset(x, x[..., :1])
+    batches = loading.BatchSampler(loading.RandomSampler(data), 32, drop_last=False)
+    options = {
+        "subset": {"batch_size": 32, "sampler": loading.SubsetRandomSampler(range(256))},
+        "weighted": {"batch_size": 32, "sampler": loading.WeightedRandomSampler([1] * 256, 256)},
+        "batch sampler": {"batch_sampler": batches},
+        "sampler": {"batch_size": None, "sampler": batches},
+        "two loaders": {"batch_size": 32, "shuffle": True},
+    }
+    module, calls, loader = runs.own_module(), [], loading.DataLoader(data, **options[kind])
+    module.criterion = torchitl.MEELoss()
+    module.model.register_forward_hook(lambda *_: calls.append(1))
+    if kind == "two loaders":
+        loader = {"first": loader, "second": loader}
+        module.on_before_batch_transfer = lambda batch, index: batch["first"]
+    runs.trainer(BiasCorrection()).fit(module, loader)
+    assert len(calls) == 16
 
 
 def test_a_resumed_run_ends_as_the_unbroken_one(tmp_path):

@@ -1,7 +1,8 @@
 """Hearing what passes through a module in training, with no extra forward pass."""
 
+import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +58,24 @@ class Tap:
     def close(self) -> list[Any]:
         heard, self.heard, self.is_open = self.heard, [], False
         return heard
+
+    def __reduce__(self) -> tuple:
+        """A copy of the model gets a closed tap, as nothing would ever empty an open one."""
+        return Tap, (self.keep,)
+
+
+@contextlib.contextmanager
+def taps_paused(model: nn.Module) -> Iterator[None]:
+    """For passes that are no part of the step that is under way."""
+    hooks = (hook for module in model.modules() for hook in module._forward_hooks.values())
+    taps = [hook for hook in hooks if isinstance(hook, Tap) and hook.is_open]
+    for tap in taps:
+        tap.is_open = False
+    try:
+        yield
+    finally:
+        for tap in taps:
+            tap.is_open = True
 
 
 class ListeningCallback(Callback):

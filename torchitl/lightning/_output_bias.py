@@ -81,9 +81,10 @@ class OutputSearch:
                 self.moved.append(found is not None and self._adopt(found))
 
         self._hooks.enter_context(EAGER)  # a compiled graph has no layers
-        self._hooks.enter_context(self.loss.register_forward_hook(examine, with_kwargs=True))
+        hook = _UncopiedHook(examine)
+        self._hooks.enter_context(self.loss.register_forward_hook(hook, with_kwargs=True))
         for _, layer in self.candidates:
-            self._hooks.enter_context(layer.register_forward_hook(recorder))
+            self._hooks.enter_context(layer.register_forward_hook(_UncopiedHook(recorder)))
 
     def stop(self) -> None:
         self._hooks.close()
@@ -100,6 +101,20 @@ class OutputSearch:
             )
         same_slope = found.slope.allclose(self.output.slope, _TOLERANCE, 0)
         return same_slope and found.axis == self.output.axis
+
+
+class _UncopiedHook:
+    """A hook that does nothing in a copy of its model."""
+
+    def __init__(self, hook: Callable[..., None] | None = None) -> None:
+        self.hook = hook
+
+    def __call__(self, *arguments: Any) -> None:
+        if self.hook is not None:
+            self.hook(*arguments)
+
+    def __reduce__(self) -> tuple:
+        return _UncopiedHook, ()
 
 
 class _OutputRecorder:

@@ -7,16 +7,18 @@ import contextlib
 import dataclasses
 import inspect
 import math
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from lightning_utilities import apply_to_collection
+from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
-from torchitl.lightning._listening import Call, detached_call
+from torchitl.lightning._listening import Call, detached_call, taps_paused
 from torchitl.lightning._output_bias import EAGER
-from torchitl.lightning._packages import LightningModule
+from torchitl.lightning._packages import Trainer
 from torchitl.lightning._samples import Spread
 
 _MOST_BATCHES, _FEWEST_BATCHES, _MOST_BYTES = 256, 16, 2**27
@@ -44,7 +46,8 @@ class Replay:
             step.biases_before = self.steps[index].biases
             self.steps[index] = step
         else:
-            room = max(_MOST_BYTES // max(_bytes(step.batch), 1), _FEWEST_BATCHES)
+            size = _bytes([step.batch, step.targets]) + 2 * step.biases.nbytes
+            room = max(_MOST_BYTES // size, _FEWEST_BATCHES)
             self.steps.add(index, step, min(room, _MOST_BATCHES))
 
     def shows_order(self) -> bool:
@@ -63,8 +66,9 @@ class Replay:
         )
         return bool(((now - before).square().mean(0) < now.var(0)).any())
 
-    def run(self, pl_module: LightningModule, loss: nn.Module) -> list[list[Call]]:
-        """Each kept step's calls of the loss, with the weights as they are now."""
+    def run(self, trainer: Trainer, loss: nn.Module) -> list[list[Call]]:
+        """Each kept step's calls of the loss, with the weights as they are now; or none at all."""
+        pl_module = trainer.lightning_module
         takes_index = len(inspect.signature(pl_module.training_step).parameters) > 1
         heard: list[list[Call]] = []
 
@@ -75,11 +79,20 @@ class Replay:
             if len(heard[-1]) == step.calls:
                 _leave_step()
 
-        with _rehearsal(pl_module), loss.register_forward_pre_hook(hear, with_kwargs=True):
+        with _rehearsal(trainer), loss.register_forward_pre_hook(hear, with_kwargs=True):
             for index, step in self.steps.items():
                 heard.append([])
-                with contextlib.suppress(_LeftStep):
+                try:
                     pl_module.training_step(copied(step.batch), *[index] * takes_index)
+                except _LeftStep:
+                    pass
+                except Exception as error:  # as in a model whose outputs depend on its mode
+                    warnings.warn(
+                        "BiasCorrection centres only the latest errors, though the data is in an "
+                        f"order of its own: in evaluation mode, training_step raised {error!r}",
+                        stacklevel=1,
+                    )
+                    return []
         return heard
 
 
@@ -112,18 +125,26 @@ def _leave_step(*args: Any, **kwargs: Any) -> None:
 
 
 @contextlib.contextmanager
-def _rehearsal(pl_module: LightningModule) -> Iterator[None]:
+def _rehearsal(trainer: Trainer) -> Iterator[None]:
     """Evaluation mode with no logging. Attributes and random numbers are put back afterwards."""
+    pl_module = trainer.lightning_module
     saved = [(module, module.training, vars(module).copy()) for module in pl_module.modules()]
-    device, precision = pl_module.device, pl_module.trainer.precision_plugin
+    device, precision = pl_module.device, trainer.precision_plugin
     devices = [] if device.type == "cpu" else [device]
-    random = torch.random.fork_rng(devices, device_type=device.type)
+    device_random = torch.random.fork_rng(devices, device_type=device.type)
+    host_random = isolate_rng(include_cuda=False)  # Python's and NumPy's too
     try:
         for module in pl_module.modules():
             module.training = False  # a user's `eval` may do more than can be put back
         vars(pl_module).update(log=lambda *args, **kwargs: None, manual_backward=_leave_step)
-        # Gradients tell the calls that train from the others.
-        with random, EAGER, torch.enable_grad(), precision.train_step_context():
+        with (
+            host_random,
+            device_random,
+            taps_paused(pl_module),
+            EAGER,
+            torch.enable_grad(),  # gradients tell the calls that train from the others
+            precision.train_step_context(),
+        ):
             yield
     finally:
         for module, training, attributes in saved:

@@ -2,11 +2,12 @@
 
 import functools
 from collections import deque
-from typing import TypeVar
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils.data import RandomSampler
+from torch.utils.data import BatchSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from torchitl.distributed.exchange import gather_objects
 from torchitl.lightning._packages import Trainer
@@ -14,6 +15,7 @@ from torchitl.lightning._packages import Trainer
 T = TypeVar("T")
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples, modulo 1, spread evenly and have no period
+_RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
 class Recent:
@@ -60,10 +62,20 @@ class Spread(dict[int, T]):
 
 def shuffles(trainer: Trainer) -> bool:
     """Whether the loader is known to shuffle its samples, so that the latest stand for all."""
-    loader = trainer.train_dataloader
-    sampler = getattr(loader, "sampler", None)
-    is_random = isinstance(sampler, RandomSampler) or getattr(sampler, "shuffle", False) is True
-    return is_random and getattr(loader, "batch_size", None) is not None
+    return _shuffles(trainer.train_dataloader)
+
+
+def _shuffles(loader: Any) -> bool:
+    if isinstance(loader, (Mapping, list, tuple)):  # of several loaders
+        return all(map(_shuffles, loader.values() if isinstance(loader, Mapping) else loader))
+    sampler: Any = getattr(loader, "sampler", None)
+    if getattr(loader, "batch_size", None) is None:
+        batches: Any = getattr(loader, "batch_sampler", None)
+        batches = sampler if batches is None else batches
+        if type(batches) is not BatchSampler:  # any other may put like with like
+            return False
+        sampler = batches.sampler
+    return isinstance(sampler, _RANDOM_SAMPLERS) or getattr(sampler, "shuffle", False) is True
 
 
 def thinned(rows: Tensor, limit: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -36,6 +37,38 @@ class _Samples(NamedTuple):
 
     biases: Tensor  # (N, K), the newest last
     simultaneous: int  # the most that came from the same weights
+
+
+class _CorrectingSave:
+    """Stands in for `trainer.save_checkpoint`, as a checkpoint of weights only calls no hook.
+
+    Unlike a closure it pickles, and in a copy of the Trainer it saves that copy.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self.save = trainer, trainer.save_checkpoint
+        self.was_patched = "save_checkpoint" in vars(trainer)
+        self.corrections: list[Callable[[Trainer], None]] = []
+
+    @classmethod
+    def of(cls, trainer: Trainer, correct: Callable[[Trainer], None]) -> "_CorrectingSave":
+        """Callbacks share one, since they do not leave in the reverse of their order."""
+        save = vars(trainer).get("save_checkpoint")
+        if not isinstance(save, cls):
+            save = vars(trainer)["save_checkpoint"] = cls(trainer)
+        save.corrections.append(correct)
+        return save
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        for correct in self.corrections:
+            correct(self.trainer)
+        self.save(*args, **kwargs)
+
+    def remove(self) -> None:
+        if vars(self.trainer).get("save_checkpoint") is self:
+            del self.trainer.save_checkpoint
+            if self.was_patched:
+                vars(self.trainer)["save_checkpoint"] = self.save
 
 
 class BiasCorrection(ErrorCallback):
@@ -116,7 +149,7 @@ class BiasCorrection(ErrorCallback):
             raise self._no_output_layer()
         self._recent, self._replay = Recent(_LONGEST_WINDOW), Replay()
         self._cleanups += [self._search.stop, self._replay.steps.clear]
-        self._correct_before_checkpoints(trainer)
+        self._cleanups.append(_CorrectingSave.of(trainer, self._correct).remove)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -159,7 +192,7 @@ class BiasCorrection(ErrorCallback):
         with contextlib.suppress(Exception):
             if self._is_due:
                 self._is_ordered = self._is_ordered or self._replay.shows_order()
-                own = self._own_samples(pl_module)
+                own = self._own_samples(trainer)
                 self._shift([own] if own else [])
         super().on_exception(trainer, pl_module, exception)
 
@@ -167,24 +200,13 @@ class BiasCorrection(ErrorCallback):
         self._is_due, self._kept = False, None
         super()._release()
 
-    def _correct_before_checkpoints(self, trainer: Trainer) -> None:
-        """Not in `on_save_checkpoint`, which a checkpoint of weights only does not call."""
-        save = trainer.save_checkpoint
-
-        def correct_and_save(*args: Any, **kwargs: Any) -> None:
-            self._correct(trainer)
-            save(*args, **kwargs)
-
-        vars(trainer)["save_checkpoint"] = correct_and_save
-        self._cleanups.append(lambda: vars(trainer).pop("save_checkpoint", None))
-
     def _note_bias(self) -> None:
         if output := self._search.output:
             self._bias_in_step = output.bias.detach().flatten().clone()
 
     def _hear(self, calls: list[Call]) -> None:
         if (output := self._search.output) and (own := self._own_calls(calls)):
-            biases = self._biases(output, own)
+            biases = _biases(output, self._bias_in_step, own)
             self._recent.add(biases)
             if self._kept:
                 index, batch = self._kept
@@ -196,26 +218,22 @@ class BiasCorrection(ErrorCallback):
         moved = self._search.moved
         return calls if all(moved) else list(itertools.compress(calls, moved))
 
-    def _biases(self, output: OutputBias, calls: list[Call]) -> Tensor:
-        errors = _rows(output, [call.errors for call in calls])
-        return self._bias_in_step.addcdiv(errors, output.slope, value=-1)
-
     def _correct(self, trainer: Trainer) -> None:
         if self._is_due:
             self._is_due = False
             if not self._is_ordered:
                 self._is_ordered = any(from_all_ranks(trainer, self._replay.shows_order()))
-            self._shift(from_all_ranks(trainer, self._own_samples(trainer.lightning_module)))
+            self._shift(from_all_ranks(trainer, self._own_samples(trainer)))
 
-    def _own_samples(self, pl_module: LightningModule) -> _Samples | None:
+    def _own_samples(self, trainer: Trainer) -> _Samples | None:
         """This rank's, since the last correction; or those of the whole epoch, scored again."""
         # A batch's own order is not one of time, and must not look like drift.
         steps = [scattered(biases) for (biases,) in self._recent.batches]
         self._recent.clear()
         if self._is_ordered and (output := self._search.output):
-            self._note_bias()
-            replayed = map(self._own_calls, self._replay.run(pl_module, self._loss))
-            if again := [self._biases(output, calls) for calls in replayed if calls]:
+            bias = output.bias.detach().flatten()
+            replayed = map(self._own_calls, self._replay.run(trainer, self._loss))
+            if again := [_biases(output, bias, calls) for calls in replayed if calls]:
                 steps = [torch.cat(again)]
         if not steps:
             return None
@@ -243,6 +261,11 @@ class BiasCorrection(ErrorCallback):
             "End the model with a layer that has a trainable bias and no activation after it, "
             "such as nn.Linear; or use MEELoss, which learns the offset itself"
         )
+
+
+def _biases(output: OutputBias, bias: Tensor, calls: list[Call]) -> Tensor:
+    """The bias that would have made each error 0, in calls that were made with `bias`."""
+    return bias.addcdiv(_rows(output, [call.errors for call in calls]), output.slope, value=-1)
 
 
 def _rows(output: OutputBias, tensors: list[Tensor]) -> Tensor:
