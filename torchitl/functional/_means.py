@@ -28,7 +28,8 @@ def log_power_mean(logs: Tensor, weights: Tensor | None, power: float) -> Tensor
     if power == 1:
         return _log_mean_exp(logs, weights)
     scaled = logs * power
-    if abs(power) >= (0.005 if logs.dtype == torch.float64 else 0.5):
+    wide = logs.dtype == torch.float64 and (weights is None or weights.dtype == torch.float64)
+    if abs(power) >= (0.005 if wide else 0.5):
         return _log_mean_exp(scaled, weights) / power
     # Dividing by a small power magnifies any rounding, so the rough mean is corrected by a term
     # that is exact near 0. It cannot lie outside the range of its values.

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchitl.functional._eigen import eigen, eigen_for_float32
 from torchitl.functional._means import log_power_mean
 from torchitl.kernels.autograd import needs_gradient, rebuilt_gradients
-from torchitl.kernels.devices import can_read, is_transformed
+from torchitl.kernels.devices import can_read, is_transformed, without_autocast
 
 MAX_MATRIX_ELEMENTS = 2**26
 
@@ -125,7 +125,7 @@ class _SpectralEntropy(torch.autograd.Function):
         slopes = slopes * grad[..., None]
         rank = vectors.shape[-1]
         common = slopes.narrow(-1, rank // 2 if rank == slopes.shape[-1] else 0, 1)
-        with torch.autocast(matrix.device.type, enabled=False):
+        with without_autocast(vectors):
             scaled = vectors * (slopes[..., -rank:] - common).to(vectors.dtype)[..., None, :]
             gradient = (scaled @ vectors.mT).to(matrix.dtype)
         gradient.diagonal(0, -2, -1).add_(common)

@@ -13,7 +13,7 @@ from torchitl.functional._parzen import Parzen, times_exp
 from torchitl.functional._samples import in_one_space, one_set, two_sets
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import log_channel_fields, log_joint_fields
-from torchitl.kernels.devices import can_read, widest_float
+from torchitl.kernels.devices import can_read, widest_float, without_autocast
 
 
 def cs_divergence(
@@ -195,7 +195,7 @@ def group_cs_divergence(x: Tensor, assignments: Tensor, sigma: Sigma) -> Tensor:
     # V_aa holds its diagonal, so it cannot underflow.
     scales = (weights * fields.exp()).sum(-1, keepdim=True).rsqrt()
     # For each group b, all other groups' scaled weights meet b's field at once.
-    with torch.autocast(x.device.type, enabled=False):
+    with without_autocast(pairs):
         others = (pairs @ (weights * scales).to(pairs.dtype)).to(scales.dtype) * scales
     return p.result(-2 * log_power_mean(fields.flatten(-2), others.flatten(-2), 1))
 

@@ -1,5 +1,7 @@
 """What a device, and the mode that torch is running in, allow."""
 
+import contextlib
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -16,6 +18,13 @@ def device_kind(tensor: Tensor) -> str:
 def widest_float(device: torch.device) -> torch.dtype:
     """float64 on the devices that are sure to have it."""
     return torch.float64 if device.type in _HAVE_FLOAT64 else torch.float32
+
+
+def without_autocast(factor: Tensor) -> contextlib.AbstractContextManager[object]:
+    """A context in which a matrix product with this tensor keeps its dtype."""
+    if factor.dtype == torch.float64 or factor.is_meta:  # autocast touches neither
+        return contextlib.nullcontext()
+    return torch.autocast(factor.device.type, enabled=False)
 
 
 def is_transformed() -> bool:

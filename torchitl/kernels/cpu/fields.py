@@ -99,7 +99,8 @@ class Fields(NamedTuple):
 
     def _extent(self) -> Extent:
         sets, count, dimensions = self.x.shape
-        dimensions += self.y.shape[2] * self.joint
+        # A channel is about as much work as a coordinate.
+        dimensions += self.y.shape[2] * self.joint + (self.weights.shape[1] - 1) * (1 + self.joint)
         return Extent(sets, count, self.y.shape[1], dimensions, not self.cross)
 
 
