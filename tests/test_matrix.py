@@ -156,3 +156,17 @@ def test_second_derivative_with_a_far_outlier():
         for f in (F.matrix_entropy, dense.matrix_entropy)
     )
     assert_near(found, expected, 1e-9)
+
+
+def test_the_diagonal_leaves_no_noise_in_a_faint_gradient():
+    x = torch.tensor([[0], [6], [12.6]], dtype=torch.float64, requires_grad=True)
+    found, expected = (
+        torch.autograd.grad(entropy(x, 1.0, alpha=3), x)[0]
+        for entropy in (F.matrix_entropy, _entropy_of_order_3)
+    )
+    assert (found - expected).norm() < 1e-10 * expected.norm()
+
+
+def _entropy_of_order_3(x, sigma, alpha):
+    kernel = (-((x - x.T) ** 2) / (2 * sigma**2)).exp() / len(x)
+    return (kernel @ kernel @ kernel).trace().log() / (1 - alpha)

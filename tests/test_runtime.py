@@ -364,3 +364,19 @@ def test_processors_with_narrower_registers(features, tmp_path):
     """
     process = start(code, PACKAGE.parent, NUMBA_CACHE_DIR=str(tmp_path))
     assert output_of(process) == ("64" if features else "32")
+
+
+def test_compiled_code_stays_within_its_arrays(tmp_path):
+    code = """
+        from torchitl import functional as F
+        for rows, columns, dimensions in [(1, 1, 1), (7, 300, 3), (300, 7, 13), (1300, 700, 1)]:
+            x, y = (torch.randn(2, n, dimensions, requires_grad=True) for n in (rows, columns))
+            weights = torch.rand(columns, requires_grad=True)
+            sigma = torch.tensor(dimensions**0.5, requires_grad=True)
+            value = F.cs_divergence(x, y, sigma, weights_y=weights)
+            value += F.parzen_log_density(y, sigma, at=x.detach(), weights=weights).mean()
+            value += F.cs_mutual_information(x, x[..., :1], sigma)
+            value.sum().backward()
+        print(value.isfinite().all().item())
+    """
+    assert output_of(start(code, NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(tmp_path))) == "True"

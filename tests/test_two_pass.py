@@ -4,6 +4,8 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
 
 from tests.contract.checks import assert_matches_reference
 from tests.contract.measures import MEASURES
@@ -67,3 +69,28 @@ def test_an_input_that_changed_before_the_backward_pass_is_refused():
     x.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         value.backward()
+
+
+@pytest.mark.parametrize("measure", [F.cs_divergence, F.cs_mutual_information])
+@pytest.mark.parametrize("way", ["checkpoint", "mutation"])
+def test_hooks_on_saved_tensors_govern_all_that_is_kept(measure, way):
+    x, y = torch.randn(2, 64, 16)
+    (expected,) = torch.autograd.grad(measure(x.requires_grad_(), y, 3.0), x)
+
+    def of_hidden(x):
+        hidden = x * 1
+        value = measure(hidden, y, 3.0)
+        memory.append(StorageWeakRef(hidden.untyped_storage()))
+        if way == "mutation":
+            hidden.relu_()
+        return value
+
+    memory = []
+    if way == "checkpoint":
+        value = checkpoint(of_hidden, x, use_reentrant=False)
+        assert memory[0].expired()
+        (gradient,) = torch.autograd.grad(value, x)
+    else:
+        with torch.autograd.graph.allow_mutation_on_saved_tensors():
+            (gradient,) = torch.autograd.grad(of_hidden(x), x)
+    torch.testing.assert_close(gradient, expected)

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+import torchitl
 from tests import dense
 from tests.contract.checks import assert_matches_reference, assert_near, value_and_gradients
 from tests.contract.measures import Measure
@@ -128,3 +129,16 @@ def test_sets_that_share_a_grid_keep_their_own_results(threads):
     for place, index in enumerate(some):
         assert_near(value[index], expected[place], 1e-5, 1)
         assert_near(gradients["x"][index], arguments["x"].grad[place], 1e-5)
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("distance", [10, 100, 1e4])
+def test_one_distant_condition_leaves_the_gradient_exact(backend, distance):
+    arguments = dict(zip("xyuv", torch.randn(4, 64, 1), strict=True))
+    arguments["x"][0], arguments["sigma"] = distance, torch.tensor(1.0)
+    with torchitl.use_backend(backend):
+        _, gradients = value_and_gradients(F.conditional_cs_divergence, arguments)
+    wide = {name: each.double() for name, each in arguments.items()}
+    _, expected = value_and_gradients(dense.conditional_cs_divergence, wide)
+    for name, gradient in gradients.items():
+        assert_near(gradient, expected[name], 1e-5, what=name)

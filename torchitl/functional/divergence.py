@@ -1,18 +1,16 @@
 """Divergences between the Parzen densities of two sets."""
 
-from collections.abc import Sequence
-
-import torch
 from torch import Tensor
 
 from torchitl._inputs import batch_shape, check_tensor, result_dtype, with_batch
 from torchitl._weights import as_weights
-from torchitl.functional._joint import aligned, check_same_count, joint, second_sigma
+from torchitl.functional._conditional import Fields, conditional_fields
+from torchitl.functional._joint import aligned, check_same_count, second_sigma
 from torchitl.functional._means import as_alpha, log_power_mean
-from torchitl.functional._parzen import Parzen, times_exp
+from torchitl.functional._parzen import times_exp
 from torchitl.functional._samples import in_one_space, one_set, two_sets
 from torchitl.functional._sigma import Sigma
-from torchitl.kernels import log_channel_fields, log_joint_fields
+from torchitl.kernels import log_channel_fields
 from torchitl.kernels.devices import can_read, widest_float, without_autocast
 
 
@@ -131,32 +129,14 @@ def conditional_cs_divergence(
     p_x, p_u, p_y, p_v = aligned(dict(zip("xuyv", estimates, strict=True)), paired=False)
     check_same_count({"x": p_x, "y": p_y})
     check_same_count({"u": p_u, "v": p_v})
-    first, second = _conditional_fields(p_x, p_y, p_u, p_v)
-    return p_x.result(_own_less_cross(*first) + _own_less_cross(*second))
+    first, second = conditional_fields(p_x, p_y, p_u, p_v)
+    return p_x.result(_own_less_cross(first) + _own_less_cross(second))
 
 
-def _conditional_fields(x: Parzen, y: Parzen, u: Parzen, v: Parzen) -> Sequence[Sequence[Tensor]]:
-    """At each set's samples: the log fields of its own conditions and of the other set's, and
-    then the same for the conditions with their outcomes."""
-    counts = [x.points.shape[-2], u.points.shape[-2]]
-    if can_read(x.points):  # the two sets are two channels of their union
-        members = x.points.new_zeros(*x.points.shape[:-2], 2, sum(counts))
-        members[..., 0, : counts[0]], members[..., 1, counts[0] :] = 1 / counts[0], 1 / counts[1]
-        conditions, outcomes = (torch.cat([p.points, q.points], -2) for p, q in [(x, u), (y, v)])
-        shared = log_joint_fields(conditions, outcomes, x.sigma, y.sigma, members)
-        if shared is not None:
-            first, second = (part.unbind(-2) for part in shared.flatten(-3, -2).split(counts, -1))
-            return [first[i] for i in (0, 1, 4, 5)], [second[i] for i in (1, 0, 5, 4)]
-    xy, uv = joint([x, y]), joint([u, v])
-    return [
-        (a.log_field(), c.log_field(a.points), ab.log_field(), cd.log_field(ab.points))
-        for a, ab, c, cd in [(x, xy, u, uv), (u, uv, x, xy)]
-    ]
-
-
-def _own_less_cross(own: Tensor, other: Tensor, own_both: Tensor, other_both: Tensor) -> Tensor:
+def _own_less_cross(at: Fields) -> Tensor:
     """T(a, b; a, b) - T(a, b; c, d)."""
-    return own_both.sub(own, alpha=2).logsumexp(-1) - (other_both - other - own).logsumexp(-1)
+    own, cross = at.own_joint.sub(at.own, alpha=2), at.other_joint - at.other - at.own
+    return own.logsumexp(-1) - cross.logsumexp(-1)
 
 
 def group_cs_divergence(x: Tensor, assignments: Tensor, sigma: Sigma) -> Tensor:

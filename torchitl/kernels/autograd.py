@@ -85,14 +85,20 @@ class _Solved(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         ctx.solver, ctx.statement, value, ctx.pullback = arguments[-1]
         save(ctx, arguments[:-1])
+        # Checkpointing and other hooks must govern all that is kept, and cannot see into a closure.
+        if torch._C._autograd._top_saved_tensors_default_hooks(False):
+            ctx.pullback = None
         return value
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if must_rebuild(grad):
             return rebuilt_gradients(ctx, ctx.statement, saved(ctx), grad)
-        ctx.saved_tensors  # noqa: B018  # raises if an input was changed in place
         # Like autograd's own buffers, its arrays must not live as long as a kept loss does.
-        pullback, ctx.pullback = ctx.pullback, None
-        gradients = (pullback or ctx.solver(ctx.needs_input_grad, *saved(ctx))[1])(grad)
-        return *gradients, None, None, None  # autograd drops surplus Nones
+        wanted, pullback, ctx.pullback = ctx.needs_input_grad, ctx.pullback, None
+        if pullback is None:
+            pullback = ctx.solver(wanted, *saved(ctx))[1]
+        else:
+            ctx.saved_tensors  # noqa: B018  # raises if an input was changed in place
+        gradients = pullback(grad)
+        return *gradients, *[None] * (len(wanted) - len(gradients))

@@ -29,6 +29,7 @@ def gram_matrix(x: Tensor, sigma: Width, result: torch.dtype) -> Tensor:
     norms = (z * z).sum(-1, keepdim=True)
     ones = torch.ones_like(norms)
     exponents = torch.cat([2 * z, -norms, ones], -1) @ torch.cat([z, ones, -norms], -1).mT
+    exponents.diagonal(0, -2, -1).zero_()  # its rounding would swamp a faint gradient
     # Rows that are too far out for the product, in any set, are replaced by their differences.
     far = ~(norms <= _MAX_NORM_FOR_PRODUCT[result]).reshape(-1, x.shape[-2]).all(0)
     if far.any():

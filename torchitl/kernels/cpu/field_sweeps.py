@@ -3,6 +3,7 @@
 y is the columns if `cross`, a second variable if `joint`, and otherwise x again. Weights, shares
 and sums are (B, slot, points), with the points padded to whole blocks. A field's channels are
 consecutive slots. `kept` is empty, or holds the strips' squared distances between the passes.
+Variable v has `points[v]` as its rows and `points[v + cross]` as its columns.
 """
 
 from torchitl._jit import jit, jit_helper
@@ -56,10 +57,9 @@ def add_fields(
                     _exponentiate(squared, _rate(parts[v], stretched), at, v, kernels)
                 for slot in range(sums.shape[1]):
                     field, channel = divmod(slot, channels)
-                    source, target = (s, channel), (s, slot)
-                    _add_products(
-                        kernels, field, weights, source, True, not cross, at, sums, target
-                    )
+                    _add_to_rows(kernels[field], weights[s, channel], at, sums[s, slot])
+                    if not cross:
+                        _add_to_columns(kernels[field], weights[s, channel], at, sums[s, slot])
         for slot in range(sums.shape[1]):
             for i in range(sums.shape[2]):
                 sums[s, slot, i] += poison
@@ -115,13 +115,11 @@ def add_gradients(
                         stretch = given(stretched, parts[v])
                         _measure(points, v, cross, stretch, y.shape[1], at, squared)
                     _exponentiate(squared, _rate(parts[v], stretched), at, v, kernels)
-                for slot in range(shares.shape[1]):
+                for slot in range(shares.shape[1] if by_weights.size else 0):
                     field, channel = divmod(slot, channels)
-                    source, target = (s, slot), (s, channel)
-                    if by_weights.size:
-                        _add_products(
-                            kernels, field, shares, source, not cross, True, at, by_weights, target
-                        )
+                    _add_to_columns(kernels[field], shares[s, slot], at, by_weights[s, channel])
+                    if not cross:
+                        _add_to_rows(kernels[field], shares[s, slot], at, by_weights[s, channel])
                 _weigh(kernels, weights, shares, s, cross, at)
                 for v in range(1 + joint):
                     rows, columns, terms = points[v], points[v + cross], kernels[v]
@@ -129,11 +127,11 @@ def add_gradients(
                         squared = kept[s, v, i // ROWS, at[2] :] if kept.size else scratch[v]
                         _add_radial(terms, squared, at, totals[v])
                     if firsts[v].size and firsts[v + cross].size:
-                        _pull(rows, columns, at, terms, totals[v], mirrors[v], start)
+                        _add_first(rows, columns, at, terms, totals[v], mirrors[v], start)
                     elif firsts[v].size:
-                        _pull(rows, columns, at, terms, totals[v], None, start)
+                        _add_first(rows, columns, at, terms, totals[v], None, start)
                     elif firsts[v + cross].size:
-                        _pull(rows, columns, at, terms, None, mirrors[v], start)
+                        _add_first(rows, columns, at, terms, None, mirrors[v], start)
             for v in range(1 + joint):
                 if firsts[v + cross].size:
                     strips.flush(mirrors[v], start, end, points[v].shape[1], totals[v + cross])
@@ -183,35 +181,29 @@ def _exponentiate(squared: Array, rate: float, at: Place, v: int, kernels: Array
 
 
 @jit_helper
-def _add_products(
-    kernels: Array,
-    field: int,
-    values: Array,
-    source: tuple[int, int],
-    to_rows: bool,
-    to_columns: bool,
-    at: Place,
-    sums: Array,
-    target: tuple[int, int],
-) -> None:
-    """Add the strip times one slot of values, or its transpose times them, to one slot of sums."""
+def _add_to_rows(strip: Array, values: Array, at: Place, sums: Array) -> None:
+    """Add the strip times the columns' values."""
     block, lane, first, end = at
-    lanes = lanes_of(kernels)
-    of_rows = load_column(values, (source[0], source[1], block * lanes + lane))
-    total = full_block(kernels, 0)
+    lanes, total = lanes_of(strip), full_block(strip, 0)
     for j in range(first, end):
-        kernel = load_block(kernels, (field, j - first, 0, 0))
-        if to_rows:
-            total = fma(kernel, load_row(values, (source[0], source[1], j * lanes)), total)
-        if to_columns:
-            add_row(sums, (target[0], target[1], j * lanes), sum_of_rows(kernel * of_rows))
-    if to_rows:
-        add_row_sums(sums, (target[0], target[1], block * lanes + lane), total)
+        total = fma(load_block(strip, (j - first, 0, 0)), load_row(values, (j * lanes,)), total)
+    add_row_sums(sums, (block * lanes + lane,), total)
+
+
+@jit_helper
+def _add_to_columns(strip: Array, values: Array, at: Place, sums: Array) -> None:
+    """Add the strip's transpose times the rows' values."""
+    block, lane, first, end = at
+    lanes = lanes_of(strip)
+    of_rows = load_column(values, (block * lanes + lane,))
+    for j in range(first, end):
+        add_row(sums, (j * lanes,), sum_of_rows(load_block(strip, (j - first, 0, 0)) * of_rows))
 
 
 @jit_helper
 def _weigh(kernels: Array, weights: Array, shares: Array, s: int, cross: bool, at: Place) -> None:
-    """Turn each variable's kernel into the gradient by its exponent."""
+    """Turn each variable's kernel into the gradient by its exponent, in place. The joint field
+    comes last, and adds to both."""
     block, lane, first, end = at
     lanes, channels = lanes_of(kernels), weights.shape[1]
     i = block * lanes + lane
@@ -234,7 +226,7 @@ def _weigh(kernels: Array, weights: Array, shares: Array, s: int, cross: bool, a
 
 
 @jit_helper
-def _pull(
+def _add_first(
     x: Array,
     y: Array,
     at: Place,

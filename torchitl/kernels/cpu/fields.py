@@ -5,7 +5,7 @@ The fused path takes a pass for each field, and another for each gradient by col
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -14,6 +14,17 @@ from torchitl.kernels.cpu import schedule
 from torchitl.kernels.cpu.arrays import Array, Extent
 from torchitl.kernels.cpu.field_sweeps import add_fields, add_gradients
 from torchitl.kernels.cpu.lanes import ROW_BYTES, ROWS
+
+
+class ByArgument(NamedTuple):
+    """A gradient, or whether it is wanted, for each argument that can take one."""
+
+    x: Any = None
+    y: Any = None
+    sigma: Any = None
+    row_weights: Any = None
+    column_weights: Any = None
+    sigma_y: Any = None
 
 
 class Fields(NamedTuple):
@@ -68,31 +79,28 @@ class Fields(NamedTuple):
         sums = sums.reshape(sets, fields, channels, -1)[..., :count]
         return sums if self.cross or leave_one_out else sums + self.weights[:, None, :, :count]
 
-    def backward(
-        self, shares: Array, leave_one_out: bool, wanted: Sequence[bool]
-    ) -> list[Array | None]:
-        """From the gradient by the fields, those by x, y, their widths and the weights."""
+    def backward(self, shares: Array, leave_one_out: bool, wanted: ByArgument) -> ByArgument:
+        """From the gradient by the fields, the wanted ones. Rows have no weights here."""
         x, y, sigma_x, sigma_y, weights, *_ = self
-        wants_x, wants_y, wants_sigma_x, wants_sigma_y, wants_weights = wanted
         (sets, fields, channels, _), count = shares.shape, x.shape[1]
         padded = np.zeros((sets, fields * channels, self._padded(count)), x.dtype)
         padded[..., :count] = shares.reshape(sets, fields * channels, -1)
         results = by_weights, first_x, first_y, second = (
-            np.zeros(weights.shape if wants_weights else (sets, 0, 0)),
-            np.zeros(x.shape if wants_x else (sets, 0, 0), x.dtype),
-            np.zeros(y.shape if wants_y else (sets, 0, 0), x.dtype),
-            np.zeros((sets, 2 * (wants_sigma_x or wants_sigma_y))),
+            np.zeros(weights.shape if wanted.column_weights else (sets, 0, 0)),
+            np.zeros(x.shape if wanted.x else (sets, 0, 0), x.dtype),
+            np.zeros(y.shape if wanted.y else (sets, 0, 0), x.dtype),
+            np.zeros((sets, 2 if wanted.sigma or wanted.sigma_y else 0)),
         )
-        schedule.sweep(_add_gradients, self._extent(), type(self)(*self[:-1], padded), results)
-        if wants_weights and not (self.cross or leave_one_out):
+        schedule.sweep(_add_gradients, self._extent(), self._replace(shares=padded), results)
+        if wanted.column_weights and not (self.cross or leave_one_out):
             by_weights[..., :count] += shares.sum(axis=1)
-        return [
-            _pull(first_x, sigma_x) if wants_x else None,
-            _pull(first_y, sigma_y) if wants_y else None,
-            second[:, :1] * (2 / sigma_x) if wants_sigma_x else None,
-            second[:, 1:] * (2 / sigma_y) if wants_sigma_y else None,
-            by_weights[..., : y.shape[1]] if wants_weights else None,
-        ]
+        return ByArgument(
+            x=_by_points(first_x, sigma_x) if wanted.x else None,
+            y=_by_points(first_y, sigma_y) if wanted.y else None,
+            sigma=second[:, :1] * (2 / sigma_x) if wanted.sigma else None,
+            column_weights=by_weights[..., : y.shape[1]] if wanted.column_weights else None,
+            sigma_y=second[:, 1:] * (2 / sigma_y) if wanted.sigma_y else None,
+        )
 
     def _padded(self, count: int) -> int:
         return count + -count % (ROW_BYTES // self.x.itemsize)
@@ -110,7 +118,7 @@ def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> Array:
     return memory[-memory.ctypes.data % ROW_BYTES // dtype.itemsize :][:size].reshape(shape)
 
 
-def _pull(first: Array, sigma: Array) -> Array:
+def _by_points(first: Array, sigma: Array) -> Array:
     first *= (-1 / sigma[:, None]).astype(first.dtype)
     return first
 

@@ -1,4 +1,4 @@
-"""Between `Lanes` and arrays, for compiled functions. No index is checked."""
+"""Between `Lanes` and arrays, for compiled code. Only `NUMBA_BOUNDSCHECK=1` checks indices."""
 
 from typing import Any
 
@@ -39,7 +39,8 @@ def load_column(_: Any, array: Any, index: Any) -> Any:
 
     def emit(code: Emitter, array: Any, index: Any) -> list[Any]:
         return [
-            code.splat(code.builder.load(code.address(array, index, row))) for row in range(ROWS)
+            code.splat(code.load(code.address(array, index, row), code.row_type.element))
+            for row in range(ROWS)
         ]
 
     return typed(lanes, lanes, (array, index), emit)

@@ -9,11 +9,11 @@ operations.
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import binding, ir
-from numba import types
+from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
@@ -45,6 +45,11 @@ class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, lanes: Lanes) -> None:
         row = ir.VectorType(manager.lookup(lanes.dtype).get_value_type(), lanes.count)
         super().__init__(manager, lanes, ir.ArrayType(row, lanes.rows))
+
+
+class Address(NamedTuple):
+    pointer: Any
+    array: Any
 
 
 class Emitter:
@@ -87,7 +92,7 @@ class Emitter:
 
     def address(
         self, array: tuple[Any, Any], index: tuple[Any, Any], step: int = 0, down: int = 0
-    ) -> Any:
+    ) -> Address:
         """Of the entry at the index, moved along the last axis and down the one before it."""
         view = self.context.make_array(array[0])(self.context, self.builder, array[1])
         indices = [
@@ -99,16 +104,35 @@ class Emitter:
         if down:
             indices[-2] = self.builder.add(indices[-2], indices[-2].type(down))
         first = cgutils.get_item_pointer(self.context, self.builder, array[0], view, indices)
-        return self.builder.gep(first, [_INT32(step)])
+        return Address(self.builder.gep(first, [_INT32(step)]), view)
 
-    def load(self, address: Any, kind: Any) -> Any:
-        return self.builder.load(self.builder.bitcast(address, kind.as_pointer()), align=4)
+    def load(self, address: Address, kind: Any) -> Any:
+        return self.builder.load(self._pointer(address, kind), align=4)
 
-    def store(self, address: Any, vector: Any) -> None:
-        self.builder.store(vector, self.builder.bitcast(address, vector.type.as_pointer()), align=4)
+    def store(self, address: Address, vector: Any) -> None:
+        self.builder.store(vector, self._pointer(address, vector.type), align=4)
 
-    def accumulate(self, address: Any, vector: Any) -> None:
-        kind = ir.VectorType(address.type.pointee, vector.type.count)
+    def _pointer(self, address: Address, kind: Any) -> Any:
+        """Under `NUMBA_BOUNDSCHECK=1`, what it points to must lie within its array."""
+        pointer = self.builder.bitcast(address.pointer, kind.as_pointer())
+        if config.BOUNDSCHECK:
+            build, array = self.builder, address.array
+            ends = (
+                array.data,
+                pointer,
+                build.gep(pointer, [_INT32(1)]),
+                build.gep(array.data, [array.nitems]),
+            )
+            low, first, end, high = (build.ptrtoint(each, cgutils.intp_t) for each in ends)
+            outside = build.or_(
+                build.icmp_unsigned("<", first, low), build.icmp_unsigned(">", end, high)
+            )
+            with build.if_then(outside):
+                self.context.call_conv.return_user_exc(build, IndexError, ("lanes out of bounds",))
+        return pointer
+
+    def accumulate(self, address: Address, vector: Any) -> None:
+        kind = ir.VectorType(address.pointer.type.pointee, vector.type.count)
         convert = self.builder.fpext if kind.element == ir.DoubleType() else self.builder.fptrunc
         self.store(address, self.builder.fadd(self.load(address, kind), convert(vector, kind)))
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from torchitl.kernels import thresholds
 from torchitl.kernels.cpu.arrays import Array, Extent, as_array, as_widths
-from torchitl.kernels.cpu.fields import Fields
+from torchitl.kernels.cpu.fields import ByArgument, Fields
 from torchitl.kernels.cpu.log_domain import FAINT
 from torchitl.kernels.cpu.series import series_pays
 from torchitl.kernels.pairs import MAX_FLOAT32_GRADIENT
@@ -18,7 +18,7 @@ _LEAST_SUM = {4: FAINT[4], 8: math.exp(-600)}
 
 
 class LogFields(NamedTuple):
-    """As `LogSum` and `kernels.shared`, in arrays. The first six can take a gradient."""
+    """As `LogSum` and `kernels.shared`, in arrays. The order is that of `ByArgument`."""
 
     x: Array
     y: Array | None  # the columns or, if it has a width of its own, a second variable
@@ -28,10 +28,10 @@ class LogFields(NamedTuple):
     sigma_y: Array | float | None
     leave_one_out: bool
 
-    def solve(self, wanted: Sequence[bool]) -> tuple[Array, Callable[[Array], list[Any]]] | None:
+    def solve(self, wanted: ByArgument) -> tuple[Array, Callable[[Array], list[Any]]] | None:
         """The logarithms and their pullback, or None where another path must serve."""
         x, y, sigma, row_weights, weights, sigma_y, leave_one_out = self
-        if not self._is_served(learned=wanted[2] or wanted[5]):
+        if not self._is_served(learned=wanted.sigma or wanted.sigma_y):
             return None
         batch, count = x.shape[:-2], x.shape[-2]
         sets = math.prod(batch)
@@ -60,12 +60,13 @@ class LogFields(NamedTuple):
         def pullback(grad: Array) -> list[Any]:
             by_sums = grad.reshape(sums.shape) / sums
             by_fields = by_sums if row_weights is None else by_sums * row_weights
-            by_x, by_y, by_sigma, by_sigma_y, by_columns = path.backward(
-                by_fields, leave_one_out, (*wanted[:3], wanted[5], wanted[4])
-            )
-            by_rows = self._capped(by_sums * fields) if wanted[3] else None
-            by_columns = self._capped(by_columns) if wanted[4] else None
-            gradients = by_x, by_y, by_sigma, by_rows, by_columns, by_sigma_y
+            gradients = path.backward(by_fields, leave_one_out, wanted)
+            if wanted.row_weights:
+                gradients = gradients._replace(row_weights=self._capped(by_sums * fields))
+            if wanted.column_weights:
+                gradients = gradients._replace(
+                    column_weights=self._capped(gradients.column_weights)
+                )
             return [
                 None if gradient is None else gradient.reshape(argument.shape)
                 for gradient, argument in zip(gradients, arguments, strict=False)

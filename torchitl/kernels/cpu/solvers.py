@@ -16,6 +16,7 @@ from torchitl.kernels import thresholds
 from torchitl.kernels.autograd import Solution
 from torchitl.kernels.cpu import backend
 from torchitl.kernels.cpu.arrays import Array, Job, as_array, as_widths
+from torchitl.kernels.cpu.fields import ByArgument
 from torchitl.kernels.cpu.log_fields import LogFields
 from torchitl.kernels.log_sum import LogSum
 from torchitl.kernels.pairs import TOTAL_NEED
@@ -55,7 +56,7 @@ def log_sum(wanted: Sequence[bool], *arguments: Any) -> Solution | None:
     if job.needs_columns(wanted):  # the fused path would take two passes as well
         shares = None if per_row else 1 / x.shape[-2] if row_weights is None else row_weights
         fields = LogFields(x, y, sigma, shares, column_weights, None, leave_one_out)
-        if found := fields.solve([*wanted[:5], False]):
+        if found := fields.solve(ByArgument(*wanted[:5])):
             return _solution(*found)
     if x.size > thresholds.NUMPY_MAX_ELEMENTS:
         return None
@@ -66,7 +67,7 @@ def log_sum(wanted: Sequence[bool], *arguments: Any) -> Solution | None:
 
 def log_fields(wanted: Sequence[bool], *arguments: Any) -> Solution | None:
     """Any `LogFields`, unless separate sums are the quicker."""
-    found = LogFields._make(_as_arrays(arguments)).solve(wanted)
+    found = LogFields._make(_as_arrays(arguments)).solve(ByArgument(*wanted[:6]))
     return found and _solution(*found)
 
 
