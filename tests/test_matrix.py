@@ -170,3 +170,14 @@ def test_the_diagonal_leaves_no_noise_in_a_faint_gradient():
 def _entropy_of_order_3(x, sigma, alpha):
     kernel = (-((x - x.T) ** 2) / (2 * sigma**2)).exp() / len(x)
     return (kernel @ kernel @ kernel).trace().log() / (1 - alpha)
+
+
+def test_a_compiled_graph_gives_no_wrong_second_derivative():
+    torch.compiler.reset()
+    x = torch.randn(9, 2, dtype=torch.float64, requires_grad=True)
+    value = torch.compile(F.matrix_entropy, backend="eager", fullgraph=True)(x, 1.0, alpha=1)
+    (gradient,) = torch.autograd.grad(value, x, create_graph=True)
+    torch.testing.assert_close(
+        gradient, torch.autograd.grad(F.matrix_entropy(x, 1.0, alpha=1), x)[0]
+    )
+    assert torch.autograd.grad(gradient.square().sum(), x)[0].isnan().any()

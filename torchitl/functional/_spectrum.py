@@ -1,26 +1,14 @@
 """The Rényi entropy of a matrix's eigenvalues, with derivatives that survive ties and zeros."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchitl.functional._eigen import eigen, eigen_for_float32
 from torchitl.functional._means import log_power_mean
-from torchitl.kernels.autograd import needs_gradient, rebuilt_gradients
-from torchitl.kernels.devices import can_read, is_transformed, without_autocast
-
-MAX_MATRIX_ELEMENTS = 2**26
-
-
-def check_matrix_size(batch: torch.Size, count: int) -> None:
-    if math.prod(batch) * count * count > MAX_MATRIX_ELEMENTS:
-        raise ValueError(
-            f"{math.prod(batch)} matrices of {count} x {count} are past the limit of "
-            f"{MAX_MATRIX_ELEMENTS} elements for eigenvalues; use alpha=2, which needs none, "
-            "or fewer samples"
-        )
+from torchitl.kernels.devices import can_read
 
 
 class Precision(NamedTuple):
@@ -28,16 +16,7 @@ class Precision(NamedTuple):
     result: torch.dtype
 
 
-def spectral_entropy(matrix: Tensor, alpha: float, precision: Precision) -> Tensor:
-    """Of the eigenvalues of a symmetric (..., N, N) matrix over its trace."""
-    if is_transformed() or torch.compiler.is_compiling():
-        return _second_order_entropy(matrix, alpha, precision)
-    if needs_gradient([matrix]):
-        return _SpectralEntropy.apply(matrix, alpha, precision)
-    return _Spectrum.of(matrix, alpha, precision, vectors=False).entropy()
-
-
-class _Spectrum(NamedTuple):
+class Spectrum(NamedTuple):
     values: Tensor  # (..., N), ascending. Those that rounding cannot tell from 0 are 0.
     floor: Tensor  # (..., 1): the size of that rounding
     vectors: Tensor  # of the largest eigenvalues, if not of all
@@ -46,7 +25,7 @@ class _Spectrum(NamedTuple):
     @classmethod
     def of(
         cls, matrix: Tensor, alpha: float, precision: Precision, vectors: bool = True
-    ) -> "_Spectrum":
+    ) -> "Spectrum":
         matrix, count = matrix.detach(), matrix.shape[-1]
         size = torch.linalg.matrix_norm(matrix)[..., None]
         # The solver raises on NaN, which must reach the result instead.
@@ -105,45 +84,3 @@ class _Spectrum(NamedTuple):
         bends = torch.where(tied, at_ties, (slopes[..., :, None] - slopes[..., None, :]) / gaps)
         own = torch.eye(values.shape[-1], dtype=torch.bool, device=values.device)
         return bends.masked_fill(own | (middles == 0), 0)
-
-
-class _SpectralEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, matrix: Tensor, alpha: float, precision: Precision) -> Tensor:
-        spectrum = _Spectrum.of(matrix, alpha, precision)
-        entropy = spectrum.entropy()
-        ctx.save_for_backward(matrix, spectrum.vectors, spectrum.slopes(entropy))
-        ctx.settings = alpha, precision
-        return entropy
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        matrix, vectors, slopes = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            return rebuilt_gradients(ctx, _second_order_entropy, (matrix, *ctx.settings), grad)
-        # What the slopes have in common is a multiple of the identity, which needs no rounding.
-        slopes = slopes * grad[..., None]
-        rank = vectors.shape[-1]
-        common = slopes.narrow(-1, rank // 2 if rank == slopes.shape[-1] else 0, 1)
-        with without_autocast(vectors):
-            scaled = vectors * (slopes[..., -rank:] - common).to(vectors.dtype)[..., None, :]
-            gradient = (scaled @ vectors.mT).to(matrix.dtype)
-        gradient.diagonal(0, -2, -1).add_(common)
-        return gradient, None, None
-
-
-def _second_order_entropy(matrix: Tensor, alpha: float, precision: Precision) -> Tensor:
-    """The entropy's expansion around the matrix (Daleckii and Krein), in plain operations.
-
-    Differentiating the eigenvectors instead would divide by the gaps between eigenvalues.
-    """
-    spectrum = _Spectrum.of(matrix, alpha, precision._replace(result=torch.float64))
-    entropy = spectrum.entropy()
-    step = matrix - matrix.detach()
-    step = spectrum.vectors.mT @ ((step + step.mT) / 2) @ spectrum.vectors
-    own = step.diagonal(0, -2, -1)
-    from_zeros = (spectrum.slopes(entropy) * own * (spectrum.values == 0)).sum(-1)
-    from_turning = (spectrum.bends(entropy) * step * step).sum((-2, -1)) / 2
-    # This is 0 up to the second derivative, and turns a third, which would be wrong, into NaN.
-    limit = own.sum(-1).abs() ** 2.5
-    return spectrum.entropy(spectrum.values + own) + from_zeros + from_turning + limit

@@ -11,7 +11,8 @@ from torchitl.functional._means import as_alpha
 from torchitl.functional._parzen import Parzen
 from torchitl.functional._samples import one_set
 from torchitl.functional._sigma import Sigma
-from torchitl.functional._spectrum import Precision, check_matrix_size, spectral_entropy
+from torchitl.functional._spectral import check_matrix_size, spectral_entropy
+from torchitl.functional._spectrum import Precision
 from torchitl.kernels import log_mean_kernel_near_one
 from torchitl.kernels.gram import gram_matrix, log_trace_of_power
 
