@@ -50,7 +50,9 @@ class Cell:
         self.sigma = self.width * self.dimensions**0.5
         self.our_sigma = self.option if self.option in torchitl.bandwidth.RULES else self.sigma
         if self.option == "learnable":
-            self.sigma = self.our_sigma = torch.nn.Parameter(torch.tensor(self.sigma))
+            self.sigma = self.our_sigma = torch.nn.Parameter(
+                torch.tensor(self.sigma), self.gradient
+            )
         self.settings = {} if self.alpha is None else {"alpha": self.alpha}
 
     def ours(self) -> Callable[[], Tensor]:
@@ -166,14 +168,13 @@ class Cell:
         x, y = self.x, self.y
         if self.interface == "Lightning":
             return lambda: measure(x, y, sigma).sum()
+        if not self.gradient:
+            return lambda: measure(x, y, sigma)
 
         def step() -> Tensor:
+            x.grad = None
             value = measure(x, y, sigma)
-            if self.gradient:
-                x.grad = None
-                value.backward(
-                    _direction(value.shape, value.dtype, x.device) if value.ndim else None
-                )
+            value.backward(_direction(value.shape, value.dtype, x.device) if value.ndim else None)
             return value
 
         return step

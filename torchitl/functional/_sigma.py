@@ -46,7 +46,7 @@ def resolve_sigma(
     if callable(sigma):
         sigma = _apply_rule(sigma, *_pooled(sets, weights))
     if isinstance(sigma, Tensor):
-        if not _is_fixed_number(sigma):
+        if not is_fixed_number(sigma):
             return _as_tensor_width(name, sigma, sets[0], from_rule)
         sigma = float(sigma.item())  # which spares every later step some tensor operations
     if from_rule and isinstance(sigma, float) and not math.isfinite(sigma):
@@ -56,7 +56,7 @@ def resolve_sigma(
     return sets[0].new_ones((1, 1)) * number if torch.compiler.is_compiling() else number
 
 
-def _is_fixed_number(sigma: Tensor) -> bool:
+def is_fixed_number(sigma: Tensor) -> bool:
     single = sigma.numel() == 1 and sigma.ndim <= 2 and sigma.is_floating_point()
     return single and can_read(sigma) and not needs_gradient([sigma])
 

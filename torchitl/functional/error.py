@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchitl._inputs import as_number, as_positive, paired, result_dtype
-from torchitl.functional._sigma import Sigma, checked_sigma, resolve_sigma
+from torchitl.functional._sigma import Sigma, checked_sigma, is_fixed_number, resolve_sigma
 from torchitl.kernels import Width, log_mean_kernel_near_one, mee
 from torchitl.kernels.order import median_of_positive, median_of_sorted, sort_values
 
@@ -50,6 +50,8 @@ def mee_loss(
     """
     predicted, wanted = paired(input=input, target=target)
     sigma, width, tail = checked_settings(sigma, width, tail, output_dim)
+    if isinstance(sigma, Tensor) and is_fixed_number(sigma):
+        sigma = as_positive("sigma", sigma.item())
     settings = mee.Settings(sigma, width, tail, _output_axis(output_dim, input))  # type: ignore[arg-type]
     if sigma is None or isinstance(sigma, float):
         loss = mee.fused_or(_statement, predicted, wanted, settings)
