@@ -17,6 +17,8 @@ SERIES_MIN_POINTS_PER_CELL = {1: 4, 2: 32}
 
 # From this many pairs on, it pays to order the points in space and skip tiles that are far apart.
 SKIP_TILES_MIN_PAIRS = 2**27
+# In the log domain and up to two dimensions, it pays from so many times fewer.
+LOG_DOMAIN_ADVANTAGE = 32
 
 # The two-pass path keeps its distances for the backward pass from this dimension on, and up to
 # this many pairs, which bounds its memory.

@@ -43,6 +43,11 @@ class Job(NamedTuple):
         return Extent(sets, rows, rows if y is None else y.shape[1], dimensions, y is None)
 
     @property
+    def has_few_partners(self) -> bool:
+        """In the log domain, a row on a line or plane feels only the few tiles nearest to it."""
+        return self.x.shape[2] <= 2 and (self.shifts is not None or self.offsets is not None)
+
+    @property
     def present(self) -> Array:
         """Which columns are no padding, (B, M)."""
         return np.ones(self.columns.shape[:2], bool) if self.weights is None else self.weights != 0

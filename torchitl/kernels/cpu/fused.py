@@ -14,7 +14,10 @@ _LIKE = {4: np.empty(0, np.float32), 8: np.empty(0, np.float64)}
 def fused_sums(job: Job, sums: Sums) -> None:
     """Add to `sums`, which are 0. If the job has `shifts`, fill them with each row's largest
     exponent, and divide by that term."""
-    if job.x.shape[1] * job.columns.shape[1] < thresholds.SKIP_TILES_MIN_PAIRS:
+    pairs = job.x.shape[1] * job.columns.shape[1]
+    if pairs < thresholds.SKIP_TILES_MIN_PAIRS / (
+        thresholds.LOG_DOMAIN_ADVANTAGE if job.has_few_partners else 1
+    ):
         _sum_tiles(job, sums, ordered=False)
     else:
         for one in split(len(job.x), len(job.x)):

@@ -123,8 +123,7 @@ def mostly_out_of_reach(job: Job) -> bool:
     # Boxes in many dimensions overlap in most of them, so only the widest few can part two tiles.
     parted = np.sort(t * t, axis=1)[:, -3:].sum(axis=1) > CUTOFF[x.itemsize]
     parted |= job.y is not None and ~job.present[0, columns]
-    in_logs = job.shifts is not None or job.offsets is not None
-    parted |= in_logs and x.shape[1] <= 2  # few tiles are nearest
+    parted |= job.has_few_partners
     return bool(
         parted.mean() > _MIN_SHARE_OUT_OF_REACH
         and all(np.isfinite(a).all() for a in (x, y, job.sigma))
