@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchitl.bandwidth._shared import as_width, detached_points
 from torchitl.kernels.devices import is_transformed
+from torchitl.kernels.operators import define_operator
 
 
 def apply_rule(module: str, x: Tensor, weights: Tensor | None, per_dimension: bool) -> Tensor:
@@ -43,9 +44,10 @@ def _batched_operator(
     return torch.ops.torchitl.bandwidth(module, *moved), 0
 
 
-torch.library.define(
-    "torchitl::bandwidth", "(str module, Tensor points, Tensor? present) -> Tensor"
+define_operator(
+    "bandwidth",
+    "(str module, Tensor points, Tensor? present) -> Tensor",
+    _operator,
+    _operator_shapes,
 )
-torch.library.impl("torchitl::bandwidth", "default", _operator)
-torch.library.register_fake("torchitl::bandwidth", _operator_shapes)
 torch.library.register_vmap("torchitl::bandwidth", _batched_operator)

@@ -71,18 +71,23 @@ def _compiled_median(points: Tensor) -> Any:
 @functools.lru_cache(maxsize=16)
 def _cached_pairs(size: int, dimensions: int) -> list[Any]:
     """The samples that `_distances` would pair after `_subsample`."""
-    chosen = _subsample(torch.arange(size, device="cpu")[:, None].expand(-1, dimensions), None)[0][
-        :, 0
-    ]
-    return [
-        chosen[each].numpy().astype(np.uint64) for each in _pairs(len(chosen), chosen.device, None)
-    ]
+    cpu = torch.device("cpu")
+    chosen = (
+        _scattered(size, cpu)
+        if _is_subsampled(size, dimensions)
+        else torch.arange(size, device=cpu)
+    )
+    return [chosen[each].numpy().astype(np.uint64) for each in _pairs(len(chosen), cpu, None)]
+
+
+def _is_subsampled(size: int, dimensions: int) -> bool:
+    """In many dimensions the distances among 64 samples are as good as any."""
+    return size > _ALL_PAIRS_UP_TO and dimensions >= _WIDE
 
 
 def _subsample(points: Tensor, present: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """In many dimensions the distances among 64 samples are as good as any."""
     size, dimensions = points.shape[-2:]
-    if size <= _ALL_PAIRS_UP_TO or dimensions < _WIDE:
+    if not _is_subsampled(size, dimensions):
         return points, present
     if present is None:
         return _take(points, _scattered(size, points.device)), None

@@ -18,7 +18,8 @@ class Classes(NamedTuple):
     """A discrete variable, with the sums of a `Parzen` whose kernel is 1 within a class."""
 
     points: Tensor  # (..., N, 1): each class's place on that axis
-    shares: Tensor  # (..., N): the total weight of each sample's class
+    ranks: Tensor  # (..., N): the classes numbered from 0
+    weights: Tensor | None
     sigma: float = 1.0
 
     @classmethod
@@ -29,15 +30,8 @@ class Classes(NamedTuple):
         ordered, order = labels.sort()
         starts = (ordered != torch.cat([ordered[..., :1], ordered[..., :-1]], -1)).cumsum(-1)
         ranks = torch.zeros_like(starts).scatter(-1, order, starts)
-        dtype = x.points.dtype
-        if x.weights is None:
-            counts = torch.zeros_like(ranks).scatter_add(-1, ranks, torch.ones_like(ranks))
-            totals = counts.to(dtype) / labels.shape[-1]
-        else:
-            wide = x.weights.to(widest_float(labels.device))
-            totals = torch.zeros_like(wide).scatter_add(-1, ranks, wide).to(dtype)
-        poison = (labels * 0).to(dtype)
-        return cls(poison.add(ranks, alpha=_CLASS_DISTANCE)[..., None], totals.gather(-1, ranks))
+        poison = (labels * 0).to(x.points.dtype)
+        return cls(poison.add(ranks, alpha=_CLASS_DISTANCE)[..., None], ranks, x.weights)
 
     def joined_with(self, x: Parzen) -> Parzen:
         sigma = unit = x.sigma
@@ -48,8 +42,16 @@ class Classes(NamedTuple):
         return x._replace(points=torch.cat([x.points, axis], -1), sigma=sigma)
 
     def log_field(self) -> Tensor:
+        """The log of the total weight of each sample's class."""
+        ranks, dtype = self.ranks, self.points.dtype
+        if self.weights is None:
+            counts = torch.zeros_like(ranks).scatter_add(-1, ranks, torch.ones_like(ranks))
+            totals = counts.to(dtype) / ranks.shape[-1]
+        else:
+            wide = self.weights.to(widest_float(ranks.device))
+            totals = torch.zeros_like(wide).scatter_add(-1, ranks, wide).to(dtype)
         # A class of nothing but padding must not give 0 · log 0.
-        return self.shares.clamp(min=math.sqrt(torch.finfo(self.shares.dtype).tiny)).log()
+        return totals.gather(-1, ranks).clamp(min=math.sqrt(torch.finfo(dtype).tiny)).log()
 
     def log_normaliser(self) -> float:
         return 0.0

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchitl.functional._spectrum import Precision, Spectrum
 from torchitl.kernels.autograd import needs_gradient, rebuilt_gradients
 from torchitl.kernels.devices import is_transformed, without_autocast
+from torchitl.kernels.operators import define_operator
 
 MAX_MATRIX_ELEMENTS = 2**26
 
@@ -107,10 +108,10 @@ def _operator_shapes(matrix: Tensor, *settings: object) -> tuple[Tensor, Tensor]
     )
 
 
-torch.library.define(
-    "torchitl::spectrum",
+define_operator(
+    "spectrum",
     "(Tensor matrix, float alpha, ScalarType entries, ScalarType result, bool gradient) "
     "-> (Tensor, Tensor)",
+    _operator,
+    _operator_shapes,
 )
-torch.library.impl("torchitl::spectrum", "default", _operator)
-torch.library.register_fake("torchitl::spectrum", _operator_shapes)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchitl.kernels.devices import can_read, widest_float
+from torchitl.kernels.operators import define_operator
 from torchitl.kernels.pairs import Backend, Moments, Need, Pairs
 
 _MODULES = {
@@ -118,11 +119,10 @@ def _operator_shapes(
     return [*(x.new_empty(shape) for shape in shapes[: need.order + 1]), *shifts]
 
 
-# `torch.library.custom_op` would import the compiler on first call, which takes seconds.
-torch.library.define(
-    "torchitl::moments",
+define_operator(
+    "moments",
     "(str backend, Tensor x, Tensor? y, Tensor sigma, Tensor? weights, Tensor? offsets, "
     "bool leave_one_out, int order, bool rows, bool logs) -> Tensor[]",
+    _operator,
+    _operator_shapes,
 )
-torch.library.impl("torchitl::moments", "default", _operator)
-torch.library.register_fake("torchitl::moments", _operator_shapes)

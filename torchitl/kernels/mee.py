@@ -15,6 +15,7 @@ from torch import Tensor
 from torchitl.kernels.autograd import needs_gradient, rebuilt_gradients
 from torchitl.kernels.backends import backend_for
 from torchitl.kernels.devices import is_transformed
+from torchitl.kernels.operators import define_operator
 
 SHORTEST_TWO_THIRDS = 1.935  # of a normal distribution, in standard deviations
 MAD_TO_STD = 1.4826
@@ -106,10 +107,10 @@ def _operator_shapes(backend: str, input: Tensor, *_: object) -> tuple[Tensor, T
     return input.new_empty(()), input.new_empty(input.shape)
 
 
-torch.library.define(
-    "torchitl::mee",
+define_operator(
+    "mee",
     "(str backend, Tensor input, Tensor target, Tensor numbers, int? output_dim) "
     "-> (Tensor, Tensor)",
+    _operator,
+    _operator_shapes,
 )
-torch.library.impl("torchitl::mee", "default", _operator)
-torch.library.register_fake("torchitl::mee", _operator_shapes)

@@ -57,6 +57,10 @@ class Job(NamedTuple):
         """The sum of a set's weights, where logarithms are wanted."""
         return self.columns.shape[1] if self.weights is None else 1
 
+    def weights_where(self, kept: Array) -> Array:
+        """The columns' weights, with 0 for those that are not kept."""
+        return kept.astype(self.x.dtype) if self.weights is None else self.weights * kept
+
 
 class Sums(NamedTuple):
     """See `Moments`. A moment above the order has no entries on its last axis."""

@@ -56,8 +56,7 @@ def array_moments(job: Job, need: Need) -> tuple[Sums, Array | None]:
     if job.offsets is not None:
         plain = job.offsets == 0
         if plain.any():
-            weights = plain.astype(job.x.dtype) if job.weights is None else job.weights * plain
-            _sum_fast(job._replace(weights=weights, offsets=None), sums, need)
+            _sum_fast(job._replace(weights=job.weights_where(plain), offsets=None), sums, need)
         if not plain.all():
             add_lifted_columns(job, ~plain, sums, need.order)
         return sums, None
@@ -80,14 +79,19 @@ def _sum_fast(job: Job, sums: Sums, need: Need) -> Array | float:
     if sets == 1 or job.x.size <= _COORDINATES_PER_GRID:
         return _sum_by_series(job, sums, need)
     groups = split(sets, min(sets, -(-job.x.size // _COORDINATES_PER_GRID)))
-    floors = np.empty((sets, count if need.logs else 1))
+    threads = thread_count(sets * count * NANOSECONDS_PER_POINT[dimensions])
+    return _sum_groups(job, sums, need, groups, threads if len(groups) >= 2 * threads else 1)
 
-    def sum_groups(share: slice) -> None:
+
+def _sum_groups(job: Job, sums: Sums, need: Need, groups: list[slice], threads: int) -> Array:
+    """`_sum_by_series` for each group of sets."""
+    floors = np.empty(sums.zeroth.shape if need.logs else (len(job.x), 1))
+
+    def sum_share(share: slice) -> None:
         for some in groups[share]:
             floors[some] = _sum_by_series(of_sets(job, some), of_sets(sums, some), need)
 
-    threads = thread_count(sets * count * NANOSECONDS_PER_POINT[dimensions])
-    thread_map(sum_groups, split(len(groups), threads if len(groups) >= 2 * threads else 1))
+    thread_map(sum_share, split(len(groups), threads))
     return floors
 
 
@@ -103,13 +107,10 @@ def _sum_by_series(job: Job, sums: Sums, need: Need) -> Array | float:
         return floor
     for moment in sums:
         moment.fill(0)
-    sets, count, _ = job.x.shape
+    sets = len(job.x)
     if sets == 1:
         return _sum_scattered(job, sums, need)
-    floors = np.empty((sets, count if need.logs else 1))
-    for one in split(sets, sets):
-        floors[one] = _sum_by_series(of_sets(job, one), of_sets(sums, one), need)
-    return floors
+    return _sum_groups(job, sums, need, split(sets, sets), threads=1)
 
 
 def _sum_scattered(job: Job, sums: Sums, need: Need) -> Array | float:

@@ -33,14 +33,13 @@ def add_lifted_columns(job: Job, lifted: Array, sums: Sums, order: int) -> None:
     """Add the terms of the columns that have an offset."""
     assert job.offsets is not None
     sets, columns = _indices(lifted)
-    weights = lifted.astype(job.x.dtype) if job.weights is None else job.weights * lifted
     skip = None
     if job.leave_one_out:
         skip = np.full((len(sets), job.x.shape[1]), -1)
         np.put_along_axis(skip, columns, np.arange(columns.shape[1]), axis=1)
     some = of_sets(job, sets[:, 0])._replace(
         y=job.columns[sets, columns],
-        weights=weights[sets, columns],
+        weights=job.weights_where(lifted)[sets, columns],
         offsets=job.offsets[sets, columns],
         skip=skip,
     )
