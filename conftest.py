@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 import torch
 
-collect_ignore = [] if importlib.util.find_spec("triton") else ["torchitl/kernels/gpu"]
+collect_ignore = [] if importlib.util.find_spec("triton") else ["torchitl/kernels/triton"]
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,8 @@ from unittest import mock
 import torch
 
 import torchitl
-from torchitl import _threads
-from torchitl.kernels import thresholds
+from torchitl._core import threads as _threads
+from torchitl._core import thresholds
 
 
 @dataclass
@@ -44,7 +44,7 @@ def _on_all_devices(value):
     return {"cpu": value, "gpu": value}
 
 
-_CPU = "torchitl.kernels.cpu"
+_CPU = "torchitl.kernels.numba"
 _NO_SERIES = {"SERIES_MIN_PARTNERS": {}}
 _SERIES = {
     "SERIES_MIN_PARTNERS": {1: 0, 2: 0},
@@ -52,14 +52,14 @@ _SERIES = {
 }
 _IN_TORCH = {"NUMPY_MAX_ELEMENTS": 0}
 _SMALL_TILES = {f"{_CPU}.tiles.tile_size": lambda dimensions: 32}
-_ONE_PASS = {f"{_CPU}.log_fields.LogFields.solve": lambda self, wanted: None}
+_ONE_PASS = {f"{_CPU}.two_pass.log_fields.LogFields.solve": lambda self, wanted: None}
 
 PATHS = [
     Path(
         "tiled",
         "torch",
         (1, 3),
-        "torchitl.kernels.tiled.Differences",
+        "torchitl.kernels.torch.tiled.Differences",
         {
             "LINE_MIN_PARTNERS": _on_all_devices(math.inf),
             "MATMUL_MIN_DIMENSIONS": math.inf,
@@ -70,14 +70,14 @@ PATHS = [
         "matmul",
         "torch",
         (2, 19),
-        "torchitl.kernels.matmul._squared_norms",
+        "torchitl.kernels.torch.products._squared_norms",
         {
             "MATMUL_MIN_DIMENSIONS": 1,
             "MATMUL_MIN_ELEMENTS": _on_all_devices(0),
             "TILE_ELEMENTS": _on_all_devices(2000),
         },
     ),
-    Path("fused", "numba", (1, 3, 19), f"{_CPU}.fused.add_moments", _NO_SERIES, _ONE_PASS),
+    Path("fused", "numba", (1, 3, 19), f"{_CPU}.direct.fused.add_moments", _NO_SERIES, _ONE_PASS),
     Path(
         "fused-threads",
         "numba",
@@ -106,6 +106,13 @@ PATHS = [
         _NO_SERIES | {"SKIP_TILES_MIN_PAIRS": 0},
         _SMALL_TILES | {f"{_CPU}.tiles._MIN_SHARE_OUT_OF_REACH": -1},
     ),
-    Path("series", "numba", (1, 2), f"{_CPU}.grid.overlap", _SERIES),
-    Path("series-threads", "numba", (1,), f"{_CPU}.grid.overlap", _SERIES | _IN_TORCH, threads=2),
+    Path("series", "numba", (1, 2), f"{_CPU}.series.grid.overlap", _SERIES),
+    Path(
+        "series-threads",
+        "numba",
+        (1,),
+        f"{_CPU}.series.grid.overlap",
+        _SERIES | _IN_TORCH,
+        threads=2,
+    ),
 ]

@@ -12,7 +12,7 @@ from tests.contract.checks import assert_matches_reference, assert_near, value_a
 from tests.contract.measures import Measure
 from tests.paths import PATHS
 from torchitl import functional as F
-from torchitl.kernels import thresholds
+from torchitl._core import thresholds
 
 quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 SUMS = [

@@ -21,9 +21,9 @@ from numba.core.caching import IndexDataCacheFile
 from torch.utils.data import DataLoader
 
 import torchitl
-from torchitl import _jit
 from torchitl import functional as F
-from torchitl.kernels.cpu import schedule
+from torchitl._core import jit as _jit
+from torchitl.kernels.numba import schedule
 
 PACKAGE = Path(torchitl.__file__).parent
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, or forks")
@@ -134,6 +134,7 @@ def test_import_loads_nothing_heavy():
 
 def test_imports_go_one_way():
     layers = [
+        ["_core"],
         ["kernels"],
         ["bandwidth"],
         ["functional"],
@@ -193,7 +194,7 @@ def test_several_python_threads_each_with_its_own_back_end():
 
 def test_two_processes_compile_at_once_and_a_third_uses_their_cache(tmp_path):
     code = """
-        from torchitl.kernels.cpu.sweeps import add_moments
+        from torchitl.kernels.numba.direct.sweeps import add_moments
         value = torchitl.functional.quadratic_entropy(torch.tensor([0, 0.5, 3]), 1.0)
         print(f"{value:.5f}", sum(add_moments.stats.cache_hits.values()))
     """
@@ -351,7 +352,7 @@ def test_processors_with_narrower_registers(features, tmp_path):
         from unittest import mock
         import numba
         with mock.patch("llvmlite.binding.get_host_cpu_features", lambda: {features}):
-            from torchitl.kernels.cpu import lanes
+            from torchitl.kernels.numba.simd import lanes
         from tests.contract.checks import assert_matches_reference
         from tests.contract.measures import Measure
         sigma = torch.tensor(1.0).double()

@@ -10,8 +10,9 @@ from torch.utils.checkpoint import checkpoint
 from tests.contract.checks import assert_matches_reference
 from tests.contract.measures import MEASURES
 from torchitl import functional as F
-from torchitl.kernels import thresholds
-from torchitl.kernels.cpu import fields, fused
+from torchitl._core import thresholds
+from torchitl.kernels.numba.direct import fused
+from torchitl.kernels.numba.two_pass import fields
 
 ONE_CALL = (
     "potential_field",

@@ -10,7 +10,7 @@ from tests import dense
 from tests.contract.checks import assert_matches_reference, assert_near, value_and_gradients
 from tests.contract.measures import Measure
 from torchitl import functional as F
-from torchitl.kernels.cpu import backend
+from torchitl.kernels.numba import backend
 
 ENTROPY = Measure("quadratic_entropy", {"x": 0}, terms=1)
 DIVERGENCE = Measure("cs_divergence", {"x": 0, "y": 0}, terms=1)

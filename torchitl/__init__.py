@@ -3,7 +3,11 @@
 import importlib
 from types import ModuleType
 
-from torchitl import _threads, bandwidth, functional  # noqa: F401  # it notes the process
+from torchitl import (
+    bandwidth,  # it notes the process
+    functional,  # it notes the process
+)
+from torchitl._core import threads as _threads  # noqa: F401  # it notes the process
 from torchitl.kernels import use_backend
 from torchitl.nn import (
     CorrentropyLoss,

@@ -14,7 +14,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from torchitl import functional
-from torchitl._inputs import check_tensor, paired
+from torchitl._core.inputs import check_tensor, paired
 from torchitl.distributed.exchange import gather_objects
 from torchitl.functional._means import as_alpha
 from torchitl.functional._sigma import Sigma, checked_sigma

@@ -16,8 +16,8 @@ from cells import Cell, milliseconds
 from timing import machine, print_header, print_row, time_side_by_side
 
 import torchitl
-from torchitl._jit import jit
-from torchitl.kernels.cpu import lane_math, lane_memory, lanes
+from torchitl._core.jit import jit
+from torchitl.kernels.numba.simd import lane_math, lane_memory, lanes
 
 MEMORY = """
 import peers, re, torch, torchitl

@@ -15,7 +15,7 @@ from measures import KERNEL_SUMS
 from timing import machine, print_header, print_row, time_side_by_side
 
 import torchitl
-from torchitl.kernels import thresholds
+from torchitl._core import thresholds
 
 ENTROPY_TARGETS = {
     256: {1: 2, 3: 2, 16: 2, 64: 1.5, 512: 1.2},

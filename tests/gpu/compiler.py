@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from torchitl.kernels.gpu import launch
+from torchitl.kernels.triton import launch
 
 
 @dataclass

@@ -13,17 +13,17 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 DEVICE = "cuda" if torch.cuda.is_available() and not INTERPRETED else "cpu"
 RUNS_TRITON = HAS_TRITON and (INTERPRETED or DEVICE == "cuda")
 
-_GPU = "torchitl.kernels.gpu"
+_GPU = "torchitl.kernels.triton"
 _ANY_SIZE = {
-    "torchitl.kernels.thresholds.LINE_MIN_PARTNERS": {"cpu": 0, "gpu": 0},
-    "torchitl.kernels.thresholds.NO_WAIT_ELEMENTS": 0,
+    "torchitl._core.thresholds.LINE_MIN_PARTNERS": {"cpu": 0, "gpu": 0},
+    "torchitl._core.thresholds.NO_WAIT_ELEMENTS": 0,
 }
 _ANY_SCATTER = {"SERIES_MIN_POINTS_PER_CELL": {1: 0.2, 2: 0.2}}
 
 
 def _wide_tiles():
     """The interpreter pays per operation, whatever the tile's size."""
-    from torchitl.kernels.gpu import exact, fused
+    from torchitl.kernels.triton import exact, fused
 
     def exact_tile(dimensions, products):
         return exact.Tile(64, 64, 1 if dimensions == 1 else 16 if dimensions < 64 else 256)
@@ -53,20 +53,20 @@ TRITON_PATHS = [
         "triton-series",
         (1,),
         "series.series_sums",
-        _ANY_SIZE | {"torchitl.kernels.thresholds.TRITON_SERIES_MIN_PAIRS": 0},
+        _ANY_SIZE | {"torchitl._core.thresholds.TRITON_SERIES_MIN_PAIRS": 0},
         _ANY_SCATTER,
     ),
     _triton(
         "triton-products",
         (19,),
         "standardised.standardise",
-        _NO_FUSED | {"torchitl.kernels.thresholds.TRITON_PRODUCTS_MIN_ELEMENTS": 0},
+        _NO_FUSED | {"torchitl._core.thresholds.TRITON_PRODUCTS_MIN_ELEMENTS": 0},
     ),
     _triton(
         "triton-exact",
         (19,),
         "exact.redo_rows",
-        _NO_FUSED | {"torchitl.kernels.thresholds.TRITON_PRODUCTS_MIN_ELEMENTS": math.inf},
+        _NO_FUSED | {"torchitl._core.thresholds.TRITON_PRODUCTS_MIN_ELEMENTS": math.inf},
     ),
 ]
 
@@ -75,7 +75,7 @@ TORCH_PATHS = [
         "torch-series",
         "torch",
         (1,),
-        "torchitl.kernels.line.series_sums",
+        "torchitl.kernels.torch.series.series_sums",
         _ANY_SCATTER | {"TILE_ELEMENTS": {"cpu": 2**13, "gpu": 2**13}},
         _ANY_SIZE,
         device=DEVICE,
@@ -87,7 +87,7 @@ TORCH_PATHS = [
             path.dimensions,
             path.witness,
             path.thresholds,
-            {"torchitl.kernels.thresholds.NO_WAIT_ELEMENTS": 0},
+            {"torchitl._core.thresholds.NO_WAIT_ELEMENTS": 0},
             device=DEVICE,
         )
         for path in PATHS

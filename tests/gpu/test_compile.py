@@ -17,7 +17,7 @@ import triton
 import torchitl
 from tests.gpu.compiler import compiling_for
 from torchitl import functional
-from torchitl.kernels import gpu
+from torchitl.kernels import triton as gpu
 
 SHARED_MEMORY = 99 * 1024  # what a program may have on the smallest cards from sm_80 on
 

@@ -16,7 +16,8 @@ from tests.contract.checks import assert_near, converted, value_and_gradients
 from tests.contract.measures import MEASURES
 from tests.gpu.paths import HAS_TRITON
 from torchitl import MEELoss, functional, use_backend
-from torchitl.kernels import devices, thresholds, tiled
+from torchitl._core import devices, thresholds
+from torchitl.kernels.torch import tiled
 
 aten = torch.ops.aten
 # On CUDA these raise under deterministic algorithms.
@@ -117,8 +118,8 @@ def test_torch_never_waits_at_usual_sizes(name, shape):
 @pytest.mark.parametrize("shape", [(256, 1), (10**6, 1), (10**5, 3), (64, 64), (10**5, 512)])
 def test_triton_never_waits_and_needs_linear_memory(name, shape):
     with (
-        mock.patch("torchitl.kernels.gpu.backend.check_device"),
-        mock.patch("torchitl.kernels.gpu.mee.check_device"),
+        mock.patch("torchitl.kernels.triton.backend.check_device"),
+        mock.patch("torchitl.kernels.triton.mee.check_device"),
         mock.patch("triton.runtime.KernelInterface.__getitem__") as launches,
         mock.patch("triton.runtime.interpreter.InterpretedFunction.__getitem__", launches),
         use_backend("triton"),

@@ -14,11 +14,11 @@ import torchitl
 from tests import dense
 from tests.contract.checks import TOLERANCE, assert_near, converted, value_and_gradients
 from torchitl import functional
-from torchitl.kernels import thresholds
-from torchitl.kernels.gpu import exact, mee, products
-from torchitl.kernels.gpu.job import Job
-from torchitl.kernels.gpu.standardised import standardise
+from torchitl._core import thresholds
 from torchitl.kernels.pairs import Pairs
+from torchitl.kernels.triton import exact, mee, products
+from torchitl.kernels.triton.job import Job
+from torchitl.kernels.triton.standardised import standardise
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ import torch
 from scipy import fft, optimize
 from torch import Tensor
 
-from torchitl._jit import jit, jit_reordered
+from torchitl._core.jit import jit, jit_reordered
 from torchitl.bandwidth._shared import search_each_set
 from torchitl.bandwidth.reference import silverman
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchitl._core.devices import is_transformed
+from torchitl._core.operators import define_operator
 from torchitl.bandwidth._shared import as_width, detached_points
-from torchitl.kernels.devices import is_transformed
-from torchitl.kernels.operators import define_operator
 
 
 def apply_rule(module: str, x: Tensor, weights: Tensor | None, per_dimension: bool) -> Tensor:

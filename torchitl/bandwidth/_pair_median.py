@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from torchitl._jit import jit, jit_reordered
-from torchitl.kernels.cpu.arrays import Array
+from torchitl._core.jit import jit, jit_reordered
+from torchitl.kernels.numba.arrays import Array
 
 
 def median_distances(points: Array, first: Array, second: Array) -> Array:

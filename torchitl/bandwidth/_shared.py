@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchitl._inputs import as_floats, as_points, batch_shape, result_dtype, with_batch
-from torchitl._weights import as_weights
-from torchitl.kernels.pairs import Values
+from torchitl._core.inputs import as_floats, as_points, batch_shape, result_dtype, with_batch
+from torchitl._core.order import Values
+from torchitl._core.weights import as_weights
 
 _SHRINK = 4  # exact, and then no difference of finite samples overflows
 

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchitl._core.devices import can_read
+from torchitl._core.order import Values, median_of_positive
 from torchitl.bandwidth._operator import apply_rule
-from torchitl.kernels.devices import can_read
-from torchitl.kernels.order import median_of_positive
-from torchitl.kernels.pairs import Values
-from torchitl.kernels.tiled import row_tiles
+from torchitl.kernels.torch.tiled import row_tiles
 
 _ALL_PAIRS_UP_TO = 64
 _WIDE = 64  # dimensions

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchitl._core.devices import widest_float
 from torchitl.bandwidth._operator import apply_rule
 from torchitl.bandwidth._shared import search_each_set
 from torchitl.bandwidth.distance import median
 from torchitl.kernels import log_kernel_field
-from torchitl.kernels.devices import widest_float
 
 _OUTLIER_LOG_FIELD = -16.0  # at the median rule's width: four median distances from all others
 _MAX_HALVINGS = 60

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchitl._core.devices import can_read
+from torchitl._core.order import Values, quartile, sort_values
 from torchitl.bandwidth._operator import apply_rule
-from torchitl.kernels.devices import can_read
-from torchitl.kernels.order import quartile, sort_values
-from torchitl.kernels.pairs import Values
 
 _NORMAL_IQR = 1.349
 

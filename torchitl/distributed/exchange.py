@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchitl._inputs import check_tensor
+from torchitl._core.inputs import check_tensor
 
 P = ParamSpec("P")
 T = TypeVar("T")

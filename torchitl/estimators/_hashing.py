@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchitl._jit import jit
+from torchitl._core.jit import jit
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio scatters regular keys well
 

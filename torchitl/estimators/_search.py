@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from torchitl._jit import jit
-from torchitl._threads import split, thread_count, thread_map
+from torchitl._core.jit import jit
+from torchitl._core.threads import split, thread_count, thread_map
 from torchitl.estimators._tree import Tree, build_tree, count_in_cubes, nearest
 
 _NANOSECONDS_PER_QUERY = 200

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchitl._jit import jit, jit_helper
+from torchitl._core.jit import jit, jit_helper
 from torchitl.estimators._tree import Groups, build_tree, nearest
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchitl._jit import jit
+from torchitl._core.jit import jit
 from torchitl.estimators._arrays import as_columns, check_finite, check_paired
 from torchitl.estimators._hashing import number_keys
 from torchitl.estimators._levels import count_ties

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from torchitl._jit import jit, jit_helper
+from torchitl._core.jit import jit, jit_helper
 
 _LEAF = 32  # points, measured together in vector registers
 _STACK = 64  # the greatest depth

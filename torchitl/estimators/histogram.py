@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchitl._jit import jit
+from torchitl._core.jit import jit
 from torchitl.estimators._arguments import as_integer, as_seed, nats_per_unit
 from torchitl.estimators._arrays import as_array, as_columns, check_paired
 from torchitl.estimators._counts import (

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchitl._inputs import batch_shape, check_device, check_tensor, with_batch
+from torchitl._core.devices import widest_float
+from torchitl._core.inputs import batch_shape, check_device, check_tensor, with_batch
 from torchitl.functional._parzen import Parzen
-from torchitl.kernels.devices import widest_float
 
 # Classes are laid this many σ apart on an extra axis, where the kernel between them is e^-256.
 _CLASS_DISTANCE = 32

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchitl._core.devices import can_read, widest_float
 from torchitl.functional._joint import joint
 from torchitl.functional._parzen import Parzen
 from torchitl.kernels import log_joint_fields
-from torchitl.kernels.devices import can_read, widest_float
 
 _FAINT = -10  # a log field
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchitl._inputs import batch_shape, check_device, result_dtype
+from torchitl._core.inputs import batch_shape, check_device, result_dtype
 from torchitl.functional._parzen import Parzen
 from torchitl.functional._samples import one_set
 from torchitl.functional._sigma import Sigma

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchitl._inputs import as_number
+from torchitl._core.inputs import as_number
 from torchitl.kernels.pairs import MAX_EXPONENT
 
 

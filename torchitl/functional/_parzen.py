@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchitl._inputs import (
+from torchitl._core.devices import can_read, widest_float
+from torchitl._core.inputs import (
     check_flag,
     with_batch,
 )
 from torchitl.functional._means import sum_of_others, weighted_mean
 from torchitl.kernels import Width, log_kernel_field, log_mean_kernel
-from torchitl.kernels.devices import can_read, widest_float
 
 _LOG_2_ROOT_PI = math.log(2 * math.sqrt(math.pi))
 

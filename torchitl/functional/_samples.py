@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchitl._inputs import as_floats, as_points, batch_shape, check_device, result_dtype
-from torchitl._weights import as_weights
+from torchitl._core.inputs import as_floats, as_points, batch_shape, check_device, result_dtype
+from torchitl._core.weights import as_weights
 from torchitl.functional._parzen import Parzen
 from torchitl.functional._sigma import Sigma, resolve_sigma
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchitl._inputs import as_positive, check_tensor
+from torchitl._core.autograd import needs_gradient
+from torchitl._core.devices import can_read
+from torchitl._core.inputs import as_positive, check_tensor
 from torchitl.bandwidth import RULES
 from torchitl.kernels import Width
-from torchitl.kernels.autograd import needs_gradient
-from torchitl.kernels.devices import can_read
 
 Rule = Callable[[Tensor], Tensor | float]
 Sigma = float | Tensor | str | Rule

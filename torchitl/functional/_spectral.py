@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchitl._core.autograd import needs_gradient, rebuilt_gradients
+from torchitl._core.devices import is_transformed, without_autocast
+from torchitl._core.operators import define_operator
 from torchitl.functional._spectrum import Precision, Spectrum
-from torchitl.kernels.autograd import needs_gradient, rebuilt_gradients
-from torchitl.kernels.devices import is_transformed, without_autocast
-from torchitl.kernels.operators import define_operator
 
 MAX_MATRIX_ELEMENTS = 2**26
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchitl._core.devices import can_read
 from torchitl.functional._eigen import eigen, eigen_for_float32
 from torchitl.functional._means import log_power_mean
-from torchitl.kernels.devices import can_read
 
 
 class Precision(NamedTuple):

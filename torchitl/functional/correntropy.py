@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchitl._inputs import check_flag, paired, result_dtype
+from torchitl._core.inputs import check_flag, paired, result_dtype
 from torchitl.functional._joint import check_same_count
 from torchitl.functional._means import weighted_mean
 from torchitl.functional._parzen import normalised, per_sample

@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from torchitl._inputs import batch_shape, check_tensor, result_dtype, with_batch
-from torchitl._weights import as_weights
+from torchitl._core.devices import can_read, widest_float, without_autocast
+from torchitl._core.inputs import batch_shape, check_tensor, result_dtype, with_batch
+from torchitl._core.weights import as_weights
 from torchitl.functional._conditional import Fields, conditional_fields
 from torchitl.functional._joint import aligned, check_same_count, second_sigma
 from torchitl.functional._means import as_alpha, log_power_mean
@@ -11,7 +12,6 @@ from torchitl.functional._parzen import times_exp
 from torchitl.functional._samples import in_one_space, one_set, two_sets
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import log_channel_fields
-from torchitl.kernels.devices import can_read, widest_float, without_autocast
 
 
 def cs_divergence(

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torchitl._inputs import check_flag
+from torchitl._core.inputs import check_flag
 from torchitl.functional._means import as_alpha, log_power_mean
 from torchitl.functional._samples import one_set
 from torchitl.functional._sigma import Sigma

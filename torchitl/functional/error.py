@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchitl._inputs import as_number, as_positive, paired, result_dtype
+from torchitl._core.inputs import as_number, as_positive, paired, result_dtype
+from torchitl._core.order import median_of_positive, median_of_sorted, sort_values
 from torchitl.functional._sigma import Sigma, checked_sigma, is_fixed_number, resolve_sigma
 from torchitl.kernels import Width, log_mean_kernel_near_one, mee
-from torchitl.kernels.order import median_of_positive, median_of_sorted, sort_values
 
 
 def mee_loss(

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchitl._inputs import batch_shape, check_device, check_list, check_tensor, result_dtype
+from torchitl._core.devices import can_read, widest_float
+from torchitl._core.inputs import batch_shape, check_device, check_list, check_tensor, result_dtype
 from torchitl.functional._means import as_alpha
 from torchitl.functional._spectral import check_matrix_size, spectral_entropy
 from torchitl.functional._spectrum import Precision
-from torchitl.kernels.devices import can_read, widest_float
 
 
 def gram_entropy(gram: Tensor, *, alpha: float) -> Tensor:

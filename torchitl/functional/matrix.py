@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchitl._inputs import check_list
+from torchitl._core.inputs import check_list
 from torchitl.functional._joint import aligned, joint, two_variables
 from torchitl.functional._means import as_alpha
 from torchitl.functional._parzen import Parzen

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torchitl._inputs import check_flag
+from torchitl._core.inputs import check_flag
 from torchitl.functional._classes import Classes, with_classes
 from torchitl.functional._joint import joint, two_variables
 from torchitl.functional._means import as_alpha, log_power_mean, weighted_mean

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchitl._inputs import check_tensor
+from torchitl._core.inputs import check_tensor
 from torchitl.functional._parzen import normalised, per_sample
 from torchitl.functional._samples import one_set, set_and_queries, two_sets
 from torchitl.functional._sigma import Sigma

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchitl.kernels.devices import can_read, widest_float
-from torchitl.kernels.operators import define_operator
+from torchitl._core.devices import can_read, widest_float
+from torchitl._core.operators import define_operator
 from torchitl.kernels.pairs import Backend, Moments, Need, Pairs
 
 _MODULES = {
-    "torch": "torchitl.kernels.tiled",
-    "numba": "torchitl.kernels.cpu.backend",
-    "triton": "torchitl.kernels.gpu.backend",
+    "torch": "torchitl.kernels.torch.tiled",
+    "numba": "torchitl.kernels.numba.backend",
+    "triton": "torchitl.kernels.triton.backend",
 }
 
 
@@ -73,7 +73,7 @@ def solvers_for(tensor: Tensor) -> ModuleType | None:
 
 @functools.cache
 def _solvers() -> ModuleType:
-    return importlib.import_module("torchitl.kernels.cpu.solvers")
+    return importlib.import_module("torchitl.kernels.numba.solvers")
 
 
 def moments(backend: str, pairs: Pairs, need: Need) -> Moments:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from torchitl.kernels.autograd import Solution, solved
-from torchitl.kernels.devices import is_transformed, widest_float
-from torchitl.kernels.order import robust_centre
+from torchitl._core.autograd import Solution, solved
+from torchitl._core.devices import is_transformed, widest_float
+from torchitl._core.order import robust_centre
 from torchitl.kernels.pairs import Width
 
 # The matrix product is off by 1e-16 |z|², which is kept below the result's own rounding.

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchitl.kernels.pairs import MAX_EXPONENT, Backend, Need, Pairs, Values
+from torchitl._core.order import Values
+from torchitl.kernels.pairs import MAX_EXPONENT, Backend, Need, Pairs
 
 
 class State(NamedTuple):

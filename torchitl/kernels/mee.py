@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchitl.kernels.autograd import needs_gradient, rebuilt_gradients
+from torchitl._core.autograd import needs_gradient, rebuilt_gradients
+from torchitl._core.devices import is_transformed
+from torchitl._core.operators import define_operator
 from torchitl.kernels.backends import backend_for
-from torchitl.kernels.devices import is_transformed
-from torchitl.kernels.operators import define_operator
 
 SHORTEST_TWO_THIRDS = 1.935  # of a normal distribution, in standard deviations
 MAD_TO_STD = 1.4826
@@ -23,7 +23,7 @@ BIWEIGHT_WINDOW = 9.0  # in spreads
 BIWEIGHT_STEPS = 3
 HUBER_MIN_DELTA = 3.0  # in spreads
 
-_MODULES = {"numba": "torchitl.kernels.cpu.mee", "triton": "torchitl.kernels.gpu.mee"}
+_MODULES = {"numba": "torchitl.kernels.numba.mee", "triton": "torchitl.kernels.triton.mee"}
 _MAX_FUSED_ERRORS = 2**29  # sums of two indices must fit in 32 bits
 
 

@@ -1,19 +1,15 @@
 """What a back end is asked for, and what it returns."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 Width = float | Tensor
-Values = Any  # a tensor, or an array where NumPy's quicker operations count
 
 # No exponent exceeds this once it is shifted, except at a column of weight 0. Capping it there
 # keeps `0 * exp(...)` at 0.
 MAX_EXPONENT = 44.0
-# The gradient by a weight of 0, or a tiny one, may pass float32's range. A softmax would make that
-# NaN, so it is capped.
-MAX_FLOAT32_GRADIENT = 1e36
 
 
 class Pairs(NamedTuple):

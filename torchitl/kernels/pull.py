@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchitl.kernels import backends, tiled
-from torchitl.kernels.autograd import must_rebuild, needs_gradient, rebuilt_gradients, save, saved
-from torchitl.kernels.devices import can_read, is_transformed, widest_float
+from torchitl._core.autograd import must_rebuild, needs_gradient, rebuilt_gradients, save, saved
+from torchitl._core.devices import can_read, is_transformed, widest_float
+from torchitl.kernels import backends
 from torchitl.kernels.pairs import Moments, Need, Pairs, Width
 from torchitl.kernels.shared import log_channel_fields
+from torchitl.kernels.torch import tiled
 
 _NEED = Need(order=1, rows=True, logs=True)
 # In σ. Within it, float64 fields have digits to spare for a gradient of this dtype.

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchitl._core.autograd import solved
 from torchitl.kernels import backends
-from torchitl.kernels.autograd import solved
 from torchitl.kernels.pairs import Width
 from torchitl.kernels.sums import log_kernel_field
 

@@ -15,8 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchitl.kernels import backends, tiled
-from torchitl.kernels.autograd import (
+from torchitl._core.autograd import (
     must_rebuild,
     needs_gradient,
     rebuilt_gradients,
@@ -24,9 +23,11 @@ from torchitl.kernels.autograd import (
     saved,
     solved,
 )
-from torchitl.kernels.devices import can_read, is_transformed
+from torchitl._core.devices import can_read, is_transformed
+from torchitl.kernels import backends
 from torchitl.kernels.log_sum import LogSum, State
 from torchitl.kernels.pairs import Width
+from torchitl.kernels.torch import tiled
 
 NEAR_ONE = -0.02  # a logarithm of which float32 still holds five digits
 

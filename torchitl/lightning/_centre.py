@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchitl.kernels.order import median_of_sorted, quartile, sort_values
+from torchitl._core.order import median_of_sorted, quartile, sort_values
 
 _SHORTEST_WINDOW = 64
 _AGREEMENT = 1.5  # in standard errors

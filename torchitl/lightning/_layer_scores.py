@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchitl._inputs import as_floats
+from torchitl._core.inputs import as_floats
 from torchitl.functional import matrix_entropy
 from torchitl.functional._sigma import Sigma, resolve_sigma
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchitl._inputs import paired
+from torchitl._core.inputs import paired
 from torchitl.lightning._arguments import check_choice, find_loss, is_compiled
 from torchitl.lightning._packages import Callback, LightningModule, Trainer
 from torchitl.nn import CorrentropyLoss, ErrorEntropyLoss, MEELoss

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from torchitl import functional
+from torchitl._core.order import sort_values
 from torchitl.functional._sigma import Sigma, checked_sigma, resolve_sigma
 from torchitl.functional.error import ErrorScale, kernel_width, per_output
 from torchitl.kernels import log_kernel_field
-from torchitl.kernels.order import sort_values
 from torchitl.lightning._arguments import as_count
 from torchitl.lightning._figures import FigureSchedule
 from torchitl.lightning._listening import Call, ErrorCallback

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchitl._inputs import as_positive
+from torchitl._core.inputs import as_positive
 from torchitl.lightning._arguments import as_count, check_choice, find_loss, is_compiled
 from torchitl.lightning._packages import Callback, LightningModule, Trainer
 from torchitl.nn.base import KernelLoss

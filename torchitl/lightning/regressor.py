@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchitl._inputs import as_positive, check_tensor, paired
+from torchitl._core.inputs import as_positive, check_tensor, paired
 from torchitl.lightning._loss_record import rebuild_loss, record_loss
 from torchitl.lightning._packages import PACKAGES, LightningModule
 from torchitl.lightning._samples import from_all_ranks

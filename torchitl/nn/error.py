@@ -5,13 +5,13 @@ from typing import Literal
 from torch import Tensor
 
 from torchitl import distributed
-from torchitl._inputs import check_tensor, paired, result_dtype
+from torchitl._core.inputs import check_tensor, paired, result_dtype
+from torchitl._core.order import median_of_positive
 from torchitl.distributed.exchange import gather_each
 from torchitl.functional import correntropy_loss, mee_loss, quadratic_entropy
 from torchitl.functional._sigma import Sigma
 from torchitl.functional.error import checked_settings, per_output
 from torchitl.kernels.mee import MAD_TO_STD
-from torchitl.kernels.order import median_of_positive
 from torchitl.nn.base import KernelLoss
 
 _WELSCH_WIDTH = 2.11  # standard deviations; it keeps 95% of the MSE's efficiency on normal errors

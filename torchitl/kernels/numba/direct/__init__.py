@@ -1,0 +1,1 @@
+"""The direct path: every pair, in any dimension."""

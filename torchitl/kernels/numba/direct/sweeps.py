@@ -1,0 +1,152 @@
+"""Compiled passes over a list of (row tile, column tile), for every set of a batch.
+
+`like` is an array of the working precision. Arguments that are None are compiled away.
+"""
+
+import numpy as np
+
+from torchitl._core.jit import jit, jit_helper
+from torchitl.kernels.numba.arrays import Array
+from torchitl.kernels.numba.direct import strips
+from torchitl.kernels.numba.direct.strips import columns_of, given, place_of, rows_of
+from torchitl.kernels.numba.packing import (
+    add_unpacked,
+    pack_points,
+    pack_values,
+    packed_zeros,
+    split_scale,
+)
+from torchitl.kernels.numba.simd.lane_memory import aligned_zeros
+from torchitl.kernels.numba.simd.lanes import ROWS, lanes_of
+
+
+@jit
+def add_moments(
+    x: Array,
+    y: Array | None,
+    sigma: Array,
+    weights: Array | None,
+    shifts: Array | None,
+    offsets: Array | None,
+    skip: Array | None,
+    symmetric: bool | None,
+    stretched: bool | None,
+    radial: bool | None,
+    squared: bool | None,
+    like: Array,
+    size: int,
+    tiles: Array,
+    zeroth: Array,
+    first: Array,
+    second: Array,
+) -> None:
+    """Add to the moments, with `zeroth` as (B, N, 1). If `symmetric`, visit only i < j.
+
+    The second moment is wanted as one sum if `radial`, and for each coordinate if `squared`.
+    """
+    sets, count, dimensions = x.shape
+    lanes, slots = lanes_of(like), 1 + first.shape[2] + second.shape[2]
+    strip = aligned_zeros((2 * size // lanes, ROWS, lanes), like)
+    mirror = given(symmetric, aligned_zeros((size // lanes, slots, lanes), like))
+    for s in range(sets):
+        parts = split_scale(sigma, s, dimensions)
+        rows, poison = pack_points(x, s, parts, lanes, like)
+        columns, other_poison = (
+            (rows, poison) if y is None else pack_points(y, s, parts, lanes, like)
+        )
+        totals = packed_zeros(count, slots, lanes, sigma)
+        _sum_tiles(
+            rows, columns, (count, count if y is None else y.shape[1]),
+            parts[0, 1, 0] if stretched is None else 1.0, given(stretched, parts),
+            pack_values(weights, s, lanes, like),
+            pack_values(shifts, s, lanes, like),
+            pack_values(offsets, s, lanes, like),
+            pack_values(skip, s, lanes, like),
+            radial, squared, tiles, strip, mirror, totals,
+        )  # fmt: skip
+        for power, moment in enumerate((zeroth, first, second)):
+            slot = 1 + (power - 1) * dimensions if power else 0
+            add_unpacked(totals, slot, parts, power, poison + other_poison, s, moment)
+
+
+@jit_helper
+def _sum_tiles(
+    x: Array,
+    y: Array,
+    counts: tuple[int, int],
+    rate: float,
+    stretch: Array | None,
+    weights: Array | None,
+    shifts: Array | None,
+    offsets: Array | None,
+    skip: Array | None,
+    radial: bool | None,
+    squared: bool | None,
+    tiles: Array,
+    strip: Array,
+    mirror: Array | None,
+    totals: Array,
+) -> None:
+    lanes, blocks = lanes_of(strip), len(strip) // 2
+    for tile in range(len(tiles)):
+        start, end = columns_of(tiles, tile, blocks, y)
+        for i in rows_of(tiles, tile, blocks * lanes, counts[0]):
+            at = place_of(i, lanes, start, end, mirror is not None)
+            strips.squared_distances(x, y, stretch, at, strip)
+            strips.drop_absent(counts[1], skip, at, strip)
+            if mirror is not None and at[0] == at[2]:
+                strips.drop_diagonal_and_below(at, strip)
+            strips.add_zeroth(
+                rate, weights, shifts, offsets, radial, at, strip, totals, mirror, start
+            )
+            if totals.shape[1] > 1:
+                strips.add_moment(x, y, weights, None, at, strip, totals, mirror, start)
+            if squared is not None:
+                strips.add_moment(x, y, weights, squared, at, strip, totals, mirror, start)
+        if mirror is not None:
+            strips.flush(mirror, start, end, x.shape[1], totals)
+
+
+@jit
+def raise_shifts(
+    x: Array,
+    y: Array,
+    sigma: Array,
+    barrier: Array,
+    skip: Array | None,
+    stretched: bool | None,
+    size: int,
+    tiles: Array,
+    shifts: Array,
+) -> None:
+    """Raise each row's shift to its largest exponent among the columns whose `barrier` is not inf.
+
+    It is rounded as in `add_moments`, so the largest term comes out as exactly 1.
+    """
+    sets, count, dimensions = x.shape
+    lanes = lanes_of(shifts)
+    strip = aligned_zeros((size // lanes, ROWS, lanes), shifts)
+    for s in range(sets):
+        parts = split_scale(sigma, s, dimensions)
+        rows, columns = (
+            pack_points(x, s, parts, lanes, shifts)[0],
+            pack_points(y, s, parts, lanes, shifts)[0],
+        )
+        barriers = pack_values(barrier, s, lanes, shifts)
+        skipped = pack_values(skip, s, lanes, shifts)
+        nearest = packed_zeros(count, 1, lanes, shifts)
+        for i in range(count):
+            nearest[i // lanes, 0, i % lanes] = np.inf
+        for tile in range(len(tiles)):
+            start, end = columns_of(tiles, tile, len(strip), columns)
+            for i in rows_of(tiles, tile, size, count):
+                at = place_of(i, lanes, start, end, False)
+                strips.squared_distances(rows, columns, given(stretched, parts), at, strip)
+                strips.drop_absent(y.shape[1], skipped, at, strip)
+                strips.keep_nearest(barriers, at, strip, nearest)
+        for i in range(count):
+            exponent = nearest[i // lanes, 0, i % lanes] * -(
+                parts[0, 1, 0] if stretched is None else 1.0
+            )
+            if exponent > shifts[s, i]:
+                shifts[s, i] = exponent

@@ -1,0 +1,1 @@
+"""The near-linear path, in one and two dimensions."""

@@ -1,0 +1,1 @@
+"""SIMD registers as a numba type."""

@@ -1,0 +1,1 @@
+"""The two-pass path, for sums that share their distances."""

@@ -1,0 +1,135 @@
+"""The two-pass path: several fields from one set of distances, and all gradients from one more.
+
+The fused path takes a pass for each field, and another for each gradient by columns.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from torchitl._core import thresholds
+from torchitl.kernels.numba import schedule
+from torchitl.kernels.numba.arrays import Array, Extent
+from torchitl.kernels.numba.simd.lanes import ROW_BYTES, ROWS
+from torchitl.kernels.numba.two_pass.field_sweeps import add_fields, add_gradients
+
+
+class ByArgument(NamedTuple):
+    """A gradient, or whether it is wanted, for each argument that can take one."""
+
+    x: Any = None
+    y: Any = None
+    sigma: Any = None
+    row_weights: Any = None
+    column_weights: Any = None
+    sigma_y: Any = None
+
+
+class Fields(NamedTuple):
+    """`Σ_j weights_cj K_ij` for each channel c. The arguments of `field_sweeps`."""
+
+    x: Array  # (B, N, d)
+    y: Array
+    sigma_x: Array  # (B, 1) or (B, d), float64
+    sigma_y: Array
+    weights: Array  # (B, C, M), padded
+    kept: Array
+    joint: bool
+    cross: bool
+    shares: Array | None = None  # in the backward pass
+
+    @classmethod
+    def of(
+        cls,
+        points: Sequence[Array],
+        sigmas: Sequence[Array],
+        weights: Array | None,
+        gradient: bool,
+    ) -> Self:
+        """Two sets of points with one width are rows and columns; with two, they are variables.
+
+        The weights are (B, C, M), or None for one even channel.
+        """
+        x, y, variables = points[0], points[-1], len(sigmas)
+        (sets, count, dimensions), partners = x.shape, y.shape[1]
+        lanes = ROW_BYTES // x.itemsize
+        blocks = -(-partners // lanes)
+        padded = np.zeros(
+            (sets, 1 if weights is None else weights.shape[1], blocks * lanes), x.dtype
+        )
+        padded[:, :, :partners] = 1 / partners if weights is None else weights
+        shape = (sets, variables, -(-count // ROWS), blocks, ROWS, lanes)
+        wide = max(dimensions, y.shape[2]) >= thresholds.KEEP_MIN_DIMENSIONS
+        if gradient and wide and math.prod(shape) <= thresholds.KEEP_MAX_PAIRS:
+            kept = _aligned_empty(shape, x.dtype)
+        else:
+            kept = np.empty((sets, 0, 0, 0, 0, 0), x.dtype)
+        return cls(
+            x, y, sigmas[0], sigmas[-1], padded, kept, variables > 1, len(points) > variables
+        )
+
+    def forward(self, leave_one_out: bool) -> Array:
+        """(B, fields, C, N), float64. The fields are x's and, if joint, y's and their product's."""
+        sets, count, _ = self.x.shape
+        fields, channels = 3 if self.joint else 1, self.weights.shape[1]
+        sums = np.zeros((sets, fields * channels, self._padded(count)))
+        schedule.sweep(_add_fields, self._extent(), self, (sums,))
+        sums = sums.reshape(sets, fields, channels, -1)[..., :count]
+        return sums if self.cross or leave_one_out else sums + self.weights[:, None, :, :count]
+
+    def backward(self, shares: Array, leave_one_out: bool, wanted: ByArgument) -> ByArgument:
+        """From the gradient by the fields, the wanted ones. Rows have no weights here."""
+        x, y, sigma_x, sigma_y, weights, *_ = self
+        (sets, fields, channels, _), count = shares.shape, x.shape[1]
+        padded = np.zeros((sets, fields * channels, self._padded(count)), x.dtype)
+        padded[..., :count] = shares.reshape(sets, fields * channels, -1)
+        results = by_weights, first_x, first_y, second = (
+            np.zeros(weights.shape if wanted.column_weights else (sets, 0, 0)),
+            np.zeros(x.shape if wanted.x else (sets, 0, 0), x.dtype),
+            np.zeros(y.shape if wanted.y else (sets, 0, 0), x.dtype),
+            np.zeros((sets, 2 if wanted.sigma or wanted.sigma_y else 0)),
+        )
+        schedule.sweep(_add_gradients, self._extent(), self._replace(shares=padded), results)
+        if wanted.column_weights and not (self.cross or leave_one_out):
+            by_weights[..., :count] += shares.sum(axis=1)
+        return ByArgument(
+            x=_by_points(first_x, sigma_x) if wanted.x else None,
+            y=_by_points(first_y, sigma_y) if wanted.y else None,
+            sigma=second[:, :1] * (2 / sigma_x) if wanted.sigma else None,
+            column_weights=by_weights[..., : y.shape[1]] if wanted.column_weights else None,
+            sigma_y=second[:, 1:] * (2 / sigma_y) if wanted.sigma_y else None,
+        )
+
+    def _padded(self, count: int) -> int:
+        return count + -count % (ROW_BYTES // self.x.itemsize)
+
+    def _extent(self) -> Extent:
+        sets, count, dimensions = self.x.shape
+        # A channel is about as much work as a coordinate.
+        dimensions += self.y.shape[2] * self.joint + (self.weights.shape[1] - 1) * (1 + self.joint)
+        return Extent(sets, count, self.y.shape[1], dimensions, not self.cross)
+
+
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    size = math.prod(shape)
+    memory = np.empty(size + ROW_BYTES, dtype)
+    return memory[-memory.ctypes.data % ROW_BYTES // dtype.itemsize :][:size].reshape(shape)
+
+
+def _by_points(first: Array, sigma: Array) -> Array:
+    first *= (-1 / sigma[:, None]).astype(first.dtype)
+    return first
+
+
+def _stretched(job: Fields) -> bool | None:
+    return job.sigma_x.shape[1] + job.sigma_y.shape[1] > 2 or None
+
+
+def _add_fields(job: Fields, size: int, listed: Array, sums: Array) -> None:
+    add_fields(*job[:-1], _stretched(job), size, listed, sums)
+
+
+def _add_gradients(job: Fields, size: int, listed: Array, *results: Array) -> None:
+    add_gradients(*job, _stretched(job), size, listed, *results)

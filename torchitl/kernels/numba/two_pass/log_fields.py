@@ -1,0 +1,97 @@
+"""Logarithms of the two-pass path's fields: when that path serves, and in which precision."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchitl._core import thresholds
+from torchitl._core.weights import MAX_FLOAT32_GRADIENT
+from torchitl.kernels.numba.arrays import Array, Extent, as_array, as_widths
+from torchitl.kernels.numba.direct.log_domain import FAINT
+from torchitl.kernels.numba.series.series import series_pays
+from torchitl.kernels.numba.two_pass.fields import ByArgument, Fields
+
+# No shift is taken, so a sum must stay above this, by the size of its number.
+_LEAST_SUM = {4: FAINT[4], 8: math.exp(-600)}
+
+
+class LogFields(NamedTuple):
+    """As `LogSum` and `kernels.shared`, in arrays. The order is that of `ByArgument`."""
+
+    x: Array
+    y: Array | None  # the columns or, if it has a width of its own, a second variable
+    sigma: Array | float
+    row_weights: Array | float | None  # None wants each row, and not their total
+    column_weights: Array | None  # (..., M) or (..., C, M)
+    sigma_y: Array | float | None
+    leave_one_out: bool
+
+    def solve(self, wanted: ByArgument) -> tuple[Array, Callable[[Array], list[Any]]] | None:
+        """The logarithms and their pullback, or None where another path must serve."""
+        x, y, sigma, row_weights, weights, sigma_y, leave_one_out = self
+        if not self._is_served(learned=wanted.sigma or wanted.sigma_y):
+            return None
+        batch, count = x.shape[:-2], x.shape[-2]
+        sets = math.prod(batch)
+        points = [as_array(each, (sets, *each.shape[-2:])) for each in (x, y) if each is not None]
+        sigmas = [as_widths(each, sets) for each in (sigma, sigma_y) if each is not None]
+        channels = () if weights is None else weights.shape[len(batch) : -1]
+        weights = None if weights is None else weights.reshape(sets, -1, weights.shape[-1])
+        if isinstance(row_weights, np.ndarray):
+            row_weights = row_weights.reshape(sets, 1, 1, count)
+
+        while True:
+            path = Fields.of(points, sigmas, weights, any(wanted))
+            sums = fields = path.forward(leave_one_out)
+            if row_weights is not None:
+                sums = (fields * row_weights).sum(-1, keepdims=True)
+            faint = np.count_nonzero(sums < _LEAST_SUM[path.x.itemsize])
+            if not faint:
+                break
+            # The fused path would redo only the faint rows, but it takes a pass for each field.
+            if path.x.itemsize == 8 or (sums.size == sets * count and faint < sums.size / 4):
+                return None
+            points = [each.astype(np.float64) for each in points]
+
+        arguments: Sequence[Any] = self
+
+        def pullback(grad: Array) -> list[Any]:
+            by_sums = grad.reshape(sums.shape) / sums
+            by_fields = by_sums if row_weights is None else by_sums * row_weights
+            gradients = path.backward(by_fields, leave_one_out, wanted)
+            if wanted.row_weights:
+                gradients = gradients._replace(row_weights=self._capped(by_sums * fields))
+            if wanted.column_weights:
+                gradients = gradients._replace(
+                    column_weights=self._capped(gradients.column_weights)
+                )
+            return [
+                None if gradient is None else gradient.reshape(argument.shape)
+                for gradient, argument in zip(gradients, arguments, strict=False)
+            ]
+
+        shape = (*batch, *(3,) * path.joint, *channels, *(count,) * (row_weights is None))
+        return np.log(sums).astype(path.x.dtype).reshape(shape), pullback
+
+    def _is_served(self, learned: bool) -> bool:
+        """The path skips no tiles, and has no gradient by a width per coordinate."""
+        x, y, sigma, row_weights, _, sigma_y, _ = self
+        if learned and any(isinstance(w, np.ndarray) and w.shape[-1] > 1 for w in (sigma, sigma_y)):
+            return False
+        count, dimensions = x.shape[-2:]
+        sets = x.size // (count * dimensions)
+        if y is None or sigma_y is not None:
+            extent = Extent(
+                sets, count, count, dimensions + (0 if y is None else y.shape[-1]), True
+            )
+        else:
+            extent = Extent(sets, count, y.shape[-2], dimensions, False)
+        if count * extent.columns >= thresholds.SKIP_TILES_MIN_PAIRS:
+            return False
+        return not series_pays(extent, row_weights is None and x.itemsize == 4)
+
+    def _capped(self, gradient: Any) -> Array:
+        limit = MAX_FLOAT32_GRADIENT if self.x.itemsize == 4 else math.inf
+        return gradient.clip(-limit, limit)
