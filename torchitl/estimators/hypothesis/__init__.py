@@ -1,0 +1,1 @@
+"""Permutation tests, and the p-values that other estimators share with them."""
