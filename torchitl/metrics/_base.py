@@ -1,0 +1,70 @@
+"""The base of metrics that keep their samples."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
+
+from torchitl._core.inputs import check_tensor
+from torchitl.distributed.exchange import gather_objects
+from torchitl.functional._sigma import Sigma, checked_sigma
+
+_MOST_PIECES = 16
+
+
+class SampleMetric(Metric):
+    """Keeps one list of (n, d) batches for each name in `_variables`."""
+
+    is_differentiable = False
+    full_state_update = False
+    _variables: tuple[str, ...]
+    _measure: Callable[..., Tensor]  # of all samples of each variable
+
+    def __init__(self, sigma: Sigma, **kwargs: Any) -> None:
+        super().__init__(**{"dist_sync_fn": _gather_samples, **kwargs})
+        self.sigma = checked_sigma("sigma", sigma)
+        for name in self._variables:
+            self.add_state(name, default=[], dist_reduce_fx="cat")
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Add a batch, and return its own value."""
+        for name in self._variables:
+            # torchmetrics copies the state piece by piece at each call.
+            if len(getattr(self, name)) > _MOST_PIECES:
+                setattr(self, name, [dim_zero_cat(getattr(self, name))])
+        return super().forward(*args, **kwargs)
+
+    @torch.no_grad()
+    def compute(self) -> Tensor:
+        """The value of all samples so far, or NaN if there are none."""
+        states = [getattr(self, name) for name in self._variables]
+        if not all(len(state) for state in states):
+            return torch.tensor(torch.nan, device=self.device)
+        return self._measure(*map(dim_zero_cat, states))
+
+    def _keep(self, **batches: Tensor) -> None:
+        """Check all of them, and then add all of them."""
+        rows = {name: as_rows(name, batch) for name, batch in batches.items()}
+        for name, new in rows.items():
+            kept = getattr(self, name)
+            if kept and kept[0].shape[1] != new.shape[1]:
+                raise ValueError(
+                    f"{name} has {new.shape[1]} dimensions, and had {kept[0].shape[1]} before"
+                )
+        for name, new in rows.items():
+            if len(new):
+                getattr(self, name).append(new.detach().clone())  # the caller may reuse its tensor
+
+
+def as_rows(name: str, samples: Tensor) -> Tensor:
+    check_tensor(name, samples)
+    return samples.reshape(-1, 1) if samples.ndim < 2 else samples.flatten(0, -2)
+
+
+def _gather_samples(samples: Tensor, group: Any = None) -> list[Tensor]:
+    """Unlike torchmetrics' own, it allows for a rank that saw no batch, and so knows no shape."""
+    ranks = gather_objects(samples.cpu(), group)
+    return [each.to(samples.device) for each in ranks if len(each)] or [samples]
