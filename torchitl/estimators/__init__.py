@@ -4,29 +4,30 @@ They take lists, NumPy arrays, pandas objects and tensors, with one sample a row
 float in nats. `docs/estimators.md` tells which one to pick.
 """
 
-from torchitl.estimators.adaptive import adaptive_mutual_information
-from torchitl.estimators.channels import Capacity, channel_capacity
-from torchitl.estimators.copula import copula_mutual_information
-from torchitl.estimators.discrete import (
+from torchitl.estimators.channels import Capacity, channel_capacity, markov_entropy_rate
+from torchitl.estimators.continuous.adaptive import adaptive_mutual_information
+from torchitl.estimators.continuous.copula import copula_mutual_information
+from torchitl.estimators.continuous.divergence import mst_divergence
+from torchitl.estimators.continuous.graphs import graph_entropy
+from torchitl.estimators.continuous.histogram import histogram_entropy, histogram_mutual_information
+from torchitl.estimators.continuous.maxent import maxent_entropy
+from torchitl.estimators.continuous.mixture import mixture_entropy
+from torchitl.estimators.continuous.neighbors import knn_entropy, knn_mutual_information
+from torchitl.estimators.continuous.parzen import parzen_density
+from torchitl.estimators.continuous.spacing import spacing_entropy
+from torchitl.estimators.discrete.measures import (
     conditional_entropy,
     discrete_divergence,
     discrete_entropy,
     discrete_mutual_information,
     entropy_from_counts,
 )
-from torchitl.estimators.divergence import mst_divergence
-from torchitl.estimators.graphs import graph_entropy
-from torchitl.estimators.histogram import histogram_entropy, histogram_mutual_information
-from torchitl.estimators.markov import markov_entropy_rate
-from torchitl.estimators.maxent import maxent_entropy
-from torchitl.estimators.mixture import mixture_entropy
-from torchitl.estimators.neighbors import knn_entropy, knn_mutual_information
-from torchitl.estimators.parzen import parzen_density
-from torchitl.estimators.rates import entropy_rate, lz_complexity, mutual_information_rate
-from torchitl.estimators.spacing import spacing_entropy
+from torchitl.estimators.discrete.rates import entropy_rate, lz_complexity, mutual_information_rate
+from torchitl.estimators.hypothesis.result import PermutationResult
 
 __all__ = [
     "Capacity",
+    "PermutationResult",
     "adaptive_mutual_information",
     "channel_capacity",
     "conditional_entropy",

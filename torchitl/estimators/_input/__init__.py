@@ -1,0 +1,1 @@
+"""Checks and conversions of what users pass: options, samples, symbols and masses."""

@@ -1,0 +1,1 @@
+"""Estimators for samples of real numbers."""

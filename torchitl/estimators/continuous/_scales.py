@@ -1,0 +1,114 @@
+"""Bring the coordinates of a `(d, N)` sample to one scale, so that distances can mix them.
+
+No coordinate may be constant.
+"""
+
+import math
+
+import numpy as np
+
+from torchitl.estimators._input.copies import drop_copies
+from torchitl.estimators._input.levels import count_ties, levels_of, merge_roundoff
+from torchitl.estimators._input.ties import exact_offset, spread_ties
+from torchitl.estimators.continuous._ranks import column_ranks, normal_scores
+
+# In interquartile ranges, the deviation of normal data is 0.74 and that of Laplace data 1.02.
+_HEAVY_TAILED = 1.25
+_WIDEST_SPAN = 1e150  # in interquartile ranges; squared distances must not overflow
+_FEW_TIES = 0.01
+_CLUSTERED = 3  # how much wider than its bulk a sample's interquartile range may be
+_COLLINEAR = 0.01  # the least variance in any direction, with each coordinate's at 1
+_OUTLIER = 10  # at unit scale; a sample further out would fake a correlation
+_PROBES = 2000  # samples that the correlations are taken from
+
+
+def standardize(sample: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
+    """Spread ties, and divide by the standard deviation unless outliers or gaps blow that up.
+
+    Returns the new sample, and the entropy that it lost to the change of scale.
+    """
+    points, log_volume = np.empty_like(sample), 0.0
+    for axis, column in enumerate(sample):
+        ordered = np.sort(column)
+        scale, _ = _scale(ordered)
+        if math.isinf(scale):
+            raise ValueError(
+                f"the samples run from {ordered[0]} to {ordered[-1]}, over {_WIDEST_SPAN} times "
+                "their typical spread; take logarithms or remove the outliers"
+            )
+        points[axis] = _untie(column, ordered, seed, axis) / scale
+        log_volume += math.log(scale)
+    return points, log_volume
+
+
+def whiten(sample: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
+    """As `standardize`, but copies are dropped, and nearly collinear coordinates pulled apart.
+
+    The lost entropy is `-inf` if one coordinate is a linear function of the others.
+    """
+    points, log_volume = standardize(drop_copies(sample), seed)
+    if len(points) == 1:
+        return points, log_volume
+    probes = points[:, :: 1 + points.shape[1] // _PROBES]
+    center = np.sort(probes)[:, probes.shape[1] // 2, None]
+    probes = (probes - center)[:, np.abs(probes - center).max(axis=0) < _OUTLIER]
+    if probes.shape[1] < 5 * len(points):
+        return points, log_volume
+    probes -= probes.mean(axis=1, keepdims=True)
+    products = probes @ probes.T
+    if np.linalg.eigvalsh(products - _COLLINEAR * np.diag(products.diagonal()))[0] > 0:
+        return points, log_volume
+    directions, norms, _ = np.linalg.svd(probes, full_matrices=False)
+    if norms[-1] < 1e-14 * norms[0]:
+        return points, -math.inf
+    deviations = norms / math.sqrt(probes.shape[1])
+    whitened = (directions / deviations).T @ (points - center)
+    return whitened, log_volume + float(np.log(deviations).sum())
+
+
+def tame(sample: np.ndarray, seed: int) -> np.ndarray:
+    """As `standardize`, but heavy tails and many ties give way to normal scores.
+
+    That changes an entropy, but not a mutual information.
+    """
+    points = np.empty_like(sample)
+    for axis, column in enumerate(sample):
+        ordered = np.sort(column)
+        scale, heavy_tailed = _scale(ordered)
+        if heavy_tailed or count_ties(ordered) > _FEW_TIES * len(column):
+            points[axis] = normal_scores(column_ranks(column, seed, axis))
+        else:
+            points[axis] = _untie(column, ordered, seed, axis) / scale
+    return points
+
+
+def _untie(column: np.ndarray, ordered: np.ndarray, seed: int, stream: int) -> np.ndarray:
+    if count_ties(ordered):
+        return spread_ties(column, seed, stream)
+    return column - exact_offset(ordered[[0, -1]])
+
+
+def _scale(ordered: np.ndarray) -> tuple[float, bool]:
+    """What to divide a coordinate by, or inf, and whether its tails are heavy.
+
+    Quartiles count each value once, which keeps a mass of zeros from collapsing their range.
+    """
+    levels = merge_roundoff(*levels_of(ordered))[0] if count_ties(ordered) else ordered
+    quartile_range = float(levels[3 * len(levels) // 4] - levels[len(levels) // 4])
+    occupied = _occupied_range(levels)
+    bulk = quartile_range if quartile_range < _CLUSTERED * occupied else occupied
+    if float(levels[-1] - levels[0]) / bulk > _WIDEST_SPAN:
+        return math.inf, True
+    deviations = (ordered - ordered[len(ordered) // 2]) / quartile_range
+    variance = deviations @ deviations / len(ordered) - (deviations.sum() / len(ordered)) ** 2
+    deviation = quartile_range * math.sqrt(variance)
+    return min(deviation, _HEAVY_TAILED * bulk), deviation > _HEAVY_TAILED * quartile_range
+
+
+def _occupied_range(levels: np.ndarray) -> float:
+    """The room that half the levels take at their typical spacing, which skips wide gaps."""
+    if len(levels) < 64:
+        return math.inf
+    stride = max(8, len(levels) // 64)
+    gaps = np.sort(levels[stride::stride] - levels[:-stride:stride])
+    return float(gaps[len(gaps) // 2]) * (len(levels) / (2 * stride))

@@ -1,0 +1,1 @@
+"""Estimators for symbols and their sequences."""
