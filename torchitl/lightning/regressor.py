@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchitl._core.inputs import as_positive, check_tensor, paired
 from torchitl.lightning._loss_record import rebuild_loss, record_loss
 from torchitl.lightning._packages import PACKAGES, LightningModule
-from torchitl.lightning._samples import from_all_ranks
+from torchitl.lightning.callbacks._samples import from_all_ranks
 from torchitl.nn import MEELoss
 
 _LOSS_KEY = "torchitl_loss"

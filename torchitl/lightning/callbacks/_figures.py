@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from torchitl.lightning._arguments import as_count
 from torchitl.lightning._packages import Trainer
+from torchitl.lightning.callbacks._arguments import as_count
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

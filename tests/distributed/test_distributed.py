@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import torchitl
 from tests import dense
-from tests.training.processes import run_on_ranks
+from tests.distributed.processes import run_on_ranks
 from torchitl import distributed, functional
 from torchitl.distributed import sharded
 

@@ -8,7 +8,7 @@ import pytorch_lightning as pl
 import torch
 
 import torchitl
-from tests.training import runs
+from tests.lightning import runs
 from torchitl.lightning import BiasCorrection, MEERegressor
 
 

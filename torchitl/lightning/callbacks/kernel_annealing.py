@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from torchitl._core.inputs import as_positive
-from torchitl.lightning._arguments import as_count, check_choice, find_loss, is_compiled
 from torchitl.lightning._packages import Callback, LightningModule, Trainer
+from torchitl.lightning.callbacks._arguments import as_count, check_choice, find_loss, is_compiled
 from torchitl.nn.base import KernelLoss
 
 

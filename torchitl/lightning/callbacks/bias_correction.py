@@ -8,13 +8,13 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchitl.lightning._arguments import check_choice, find_module
-from torchitl.lightning._centre import recent_centre
-from torchitl.lightning._listening import Call, ErrorCallback
-from torchitl.lightning._output_bias import OutputBias, OutputSearch
 from torchitl.lightning._packages import PACKAGES, LightningModule, Trainer
-from torchitl.lightning._replay import Replay, Step, copied
-from torchitl.lightning._samples import (
+from torchitl.lightning.callbacks._arguments import check_choice, find_module
+from torchitl.lightning.callbacks._bias.centre import recent_centre
+from torchitl.lightning.callbacks._bias.output_bias import OutputBias, OutputSearch
+from torchitl.lightning.callbacks._bias.replay import Replay, Step, copied
+from torchitl.lightning.callbacks._listening import Call, ErrorCallback
+from torchitl.lightning.callbacks._samples import (
     Recent,
     from_all_ranks,
     newest_of_ranks,

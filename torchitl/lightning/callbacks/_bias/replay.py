@@ -16,10 +16,10 @@ from lightning_utilities import apply_to_collection
 from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
-from torchitl.lightning._listening import Call, detached_call, taps_paused
-from torchitl.lightning._output_bias import EAGER
 from torchitl.lightning._packages import Trainer
-from torchitl.lightning._samples import Spread
+from torchitl.lightning.callbacks._bias.output_bias import EAGER
+from torchitl.lightning.callbacks._listening import Call, detached_call, taps_paused
+from torchitl.lightning.callbacks._samples import Spread
 
 _MOST_BATCHES, _FEWEST_BATCHES, _MOST_BYTES = 256, 16, 2**27
 # In standard errors. Independent normal samples exceed each about once in 100,000 times.

@@ -12,12 +12,12 @@ from torch.nn.functional import pad
 
 from torchitl.functional._means import as_alpha
 from torchitl.functional._sigma import Sigma, checked_sigma
-from torchitl.lightning._arguments import as_count, find_module
-from torchitl.lightning._figures import FigureSchedule
-from torchitl.lightning._layer_scores import LayerScores, layer_scores
-from torchitl.lightning._listening import ListeningCallback
 from torchitl.lightning._packages import LightningModule, Trainer
-from torchitl.lightning._samples import Recent, Spread, from_all_ranks, shuffles, thinned
+from torchitl.lightning.callbacks._arguments import as_count, find_module
+from torchitl.lightning.callbacks._figures import FigureSchedule
+from torchitl.lightning.callbacks._layer_scores import LayerScores, layer_scores
+from torchitl.lightning.callbacks._listening import ListeningCallback
+from torchitl.lightning.callbacks._samples import Recent, Spread, from_all_ranks, shuffles, thinned
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -13,7 +13,7 @@ from torch.utils import data as loading
 from torchmetrics import MeanMetric
 
 import torchitl
-from tests.training import runs
+from tests.lightning import runs
 from torchitl.lightning import BiasCorrection, InformationPlane, MEERegressor
 
 EXACT = 1e-4

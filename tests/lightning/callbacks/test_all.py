@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 import torchitl
-from tests.training import runs
+from tests.lightning import runs
 from torchitl.lightning import (
     BiasCorrection,
     ForceMonitor,
@@ -23,7 +23,7 @@ from torchitl.lightning import (
 )
 
 LOGGED = {"kernel_sigma", "forces/out_of_reach", "plane/model.1/target_information"}
-STORED = Path(__file__).with_name("checkpoint-0.1.0.ckpt")
+STORED = Path(__file__).parents[1] / "stored" / "checkpoint-0.1.0.ckpt"
 
 
 def regressor():

@@ -7,7 +7,7 @@ from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from torch import nn
 
 import torchitl
-from tests.training import runs
+from tests.lightning import runs
 from torchitl.lightning import BiasCorrection
 
 CENTRED = 0.06  # of an offset of 5, with errors that spread by 0.3

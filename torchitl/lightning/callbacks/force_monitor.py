@@ -11,11 +11,11 @@ from torchitl._core.order import sort_values
 from torchitl.functional._sigma import Sigma, checked_sigma, resolve_sigma
 from torchitl.functional.error import ErrorScale, kernel_width, per_output
 from torchitl.kernels import log_kernel_field
-from torchitl.lightning._arguments import as_count
-from torchitl.lightning._figures import FigureSchedule
-from torchitl.lightning._listening import Call, ErrorCallback
 from torchitl.lightning._packages import LightningModule, Trainer
-from torchitl.lightning._samples import Recent, from_all_ranks, newest_of_ranks, thinned
+from torchitl.lightning.callbacks._arguments import as_count
+from torchitl.lightning.callbacks._figures import FigureSchedule
+from torchitl.lightning.callbacks._listening import Call, ErrorCallback
+from torchitl.lightning.callbacks._samples import Recent, from_all_ranks, newest_of_ranks, thinned
 from torchitl.nn import CorrentropyLoss, ErrorEntropyLoss, MEELoss
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from torch import nn
 
 import torchitl
 from tests import dense
-from tests.training import runs
+from tests.lightning import runs
 from torchitl.lightning import KernelAnnealing, MEERegressor
 from torchitl.lightning.toy import MLP, NoisyRegression
 

@@ -4,7 +4,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import torchitl
-from tests.training import runs
+from tests.lightning import runs
 from torchitl.lightning import KernelAnnealing
 
 

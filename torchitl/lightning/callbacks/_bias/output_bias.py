@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from torchitl.lightning._listening import read_call
+from torchitl.lightning.callbacks._listening import read_call
 
 _TOLERANCE = 0.03  # of a gradient in bfloat16
 

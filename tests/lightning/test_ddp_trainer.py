@@ -10,8 +10,8 @@ from torchmetrics import MetricCollection
 
 import torchitl
 from tests import dense
-from tests.training import runs
-from tests.training.processes import run_on_ranks
+from tests.distributed.processes import run_on_ranks
+from tests.lightning import runs
 from torchitl import metrics
 from torchitl.lightning import BiasCorrection, MEERegressor
 

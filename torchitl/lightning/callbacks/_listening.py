@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from torchitl._core.inputs import paired
-from torchitl.lightning._arguments import check_choice, find_loss, is_compiled
 from torchitl.lightning._packages import Callback, LightningModule, Trainer
+from torchitl.lightning.callbacks._arguments import check_choice, find_loss, is_compiled
 from torchitl.nn import CorrentropyLoss, ErrorEntropyLoss, MEELoss
 
 _ERROR_LOSSES = (MEELoss, ErrorEntropyLoss, CorrentropyLoss)

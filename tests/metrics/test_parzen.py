@@ -5,7 +5,6 @@ import torch
 from torchmetrics import MetricCollection
 
 from tests import dense
-from tests.training import runs
 from torchitl.metrics import CSDivergence, ErrorEntropy, MutualInformation, RenyiEntropy
 
 
@@ -51,22 +50,6 @@ def test_a_collection_gives_the_whole_epochs_values(method):
                 torch.testing.assert_close(own, oracle(*batch))
         torch.testing.assert_close(collection.compute(), oracle(x, y))
         collection.reset()
-
-
-def test_self_log_gives_each_epochs_value_and_checkpoints_hold_no_samples(package):
-    module, (x, y) = runs.own_module(package=package), runs.samples(100)
-    module.entropy = ErrorEntropy(0.2)
-
-    def validation_step(batch, batch_idx):
-        module.entropy(module(batch[0]), batch[1])
-        module.log("val_entropy", module.entropy)
-
-    module.validation_step = validation_step
-    trainer = runs.trainer(package=package)
-    trainer.fit(module, runs.loader(), runs.loader(x, y))
-    expected = dense.quadratic_entropy((y - module(x)).double(), 0.2).item()
-    assert trainer.callback_metrics["val_entropy"] == pytest.approx(expected, abs=1e-5)
-    assert not any("entropy" in key for key in module.state_dict())
 
 
 def test_leading_axes_are_samples_and_a_reused_tensor_is_safe():

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torchitl
 from tests import dense
-from tests.training import runs
+from tests.lightning import runs
 from torchitl.lightning import ForceMonitor, InformationPlane
 
 

@@ -1,0 +1,1 @@
+"""One module for each callback. `torchitl.lightning` exports them."""
