@@ -9,6 +9,11 @@ import torch
 collect_ignore = [] if importlib.util.find_spec("triton") else ["torchitl/kernels/triton"]
 
 
+def pytest_configure(config: pytest.Config) -> None:
+    # Otherwise the torch back end would pass the tests of one that is broken.
+    config.addinivalue_line("filterwarnings", "error::torchitl.kernels.backends.BackendWarning")
+
+
 @pytest.fixture(autouse=True)
 def _seeded(doctest_namespace: dict[str, Any]) -> None:
     doctest_namespace["torch"] = torch

@@ -52,7 +52,7 @@ _SERIES = {
 }
 _IN_TORCH = {"NUMPY_MAX_ELEMENTS": 0}
 _SMALL_TILES = {f"{_CPU}.tiles.tile_size": lambda dimensions: 32}
-_ONE_PASS = {f"{_CPU}.two_pass.log_fields.LogFields.solve": lambda self, wanted: None}
+_ONE_PASS = {f"{_CPU}.two_pass.log_fields.TwoPass.log_fields": lambda self, wanted: None}
 
 PATHS = [
     Path(

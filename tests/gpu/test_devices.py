@@ -17,6 +17,7 @@ from tests.contract.measures import MEASURES
 from tests.gpu.paths import HAS_TRITON
 from torchitl import MEELoss, functional, use_backend
 from torchitl._core import devices, thresholds
+from torchitl.kernels import backends
 from torchitl.kernels.torch import tiled
 
 aten = torch.ops.aten
@@ -117,9 +118,10 @@ def test_torch_never_waits_at_usual_sizes(name, shape):
 @pytest.mark.parametrize("name", ["mee", "entropy", "divergence"])
 @pytest.mark.parametrize("shape", [(256, 1), (10**6, 1), (10**5, 3), (64, 64), (10**5, 512)])
 def test_triton_never_waits_and_needs_linear_memory(name, shape):
+    from torchitl.kernels.triton.backend import BACKEND
+
     with (
-        mock.patch("torchitl.kernels.triton.backend.check_device"),
-        mock.patch("torchitl.kernels.triton.mee.check_device"),
+        mock.patch.dict(backends._serving, {("triton", torch.device("meta")): BACKEND}),
         mock.patch("triton.runtime.KernelInterface.__getitem__") as launches,
         mock.patch("triton.runtime.interpreter.InterpretedFunction.__getitem__", launches),
         use_backend("triton"),

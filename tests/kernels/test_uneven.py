@@ -10,7 +10,7 @@ from tests import dense
 from tests.contract.checks import assert_matches_reference, assert_near, value_and_gradients
 from tests.contract.measures import Measure
 from torchitl import functional as F
-from torchitl.kernels.numba import backend
+from torchitl.kernels.numba import moments
 
 ENTROPY = Measure("quadratic_entropy", {"x": 0}, terms=1)
 DIVERGENCE = Measure("cs_divergence", {"x": 0, "y": 0}, terms=1)
@@ -92,7 +92,7 @@ def test_a_crowd_among_scattered_points_keeps_the_series(measure, dtype, count, 
 
     measure.samples = dict.fromkeys(measure.samples, count)
     arguments = measure.arguments(dimensions, weighted=True, draw=draw)
-    with mock.patch.object(backend, "fused_sums", wraps=backend.fused_sums) as fused:
+    with mock.patch.object(moments, "fused_sums", wraps=moments.fused_sums) as fused:
         assert_matches_reference(measure, arguments, dtype, wanted=list(measure.samples))
     pairs = [
         call.args[0].x.shape[1] * call.args[0].columns.shape[1] for call in fused.call_args_list

@@ -1,12 +1,14 @@
 """What a device, and the mode that torch is running in, allow."""
 
 import contextlib
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from torchitl._core import thresholds
+from torchitl._core.private import is_tracing, is_transformed
 
 _HAVE_FLOAT64 = ("cpu", "cuda")
 
@@ -27,14 +29,14 @@ def without_autocast(factor: Tensor) -> contextlib.AbstractContextManager[object
     return torch.autocast(factor.device.type, enabled=False)
 
 
-def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode autograd is active. They can follow only plain torch."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
 def can_read(tensor: Tensor) -> bool:
     """Whether Python may look at the values, at no cost."""
-    return tensor.is_cpu and not torch.compiler.is_compiling() and not is_transformed()
+    return tensor.is_cpu and not is_tracing() and not is_transformed()
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray[Any, Any]:
+    """A contiguous copy. `Tensor.numpy` would forbid the user to resize that tensor ever after."""
+    return tensor.detach().clone(memory_format=torch.contiguous_format).numpy()
 
 
 def can_synchronise(tensor: Tensor) -> bool:

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from torchitl._core.devices import can_read
+from torchitl._core.devices import can_read, is_tracing, to_numpy
 
 Values = Any  # a tensor, or an array where NumPy's quicker operations count
 
@@ -14,7 +13,7 @@ Values = Any  # a tensor, or an array where NumPy's quicker operations count
 def sort_values(values: Tensor) -> Tensor:
     """In ascending order, with NaN last."""
     if can_read(values):  # NumPy sorts in SIMD registers and tracks no indices: 20 times faster
-        ordered = np.array(values.numpy(force=True), order="C")
+        ordered = to_numpy(values)
         ordered.sort()
         return torch.from_numpy(ordered)
     return values.detach().sort().values
@@ -22,7 +21,7 @@ def sort_values(values: Tensor) -> Tensor:
 
 def quartile(ordered: Values, quarters: int, count: Tensor | None = None) -> Values:
     """The interpolated quartile, (..., 1), of sorted values or of the first `count` (..., 1)."""
-    if count is None and torch.compiler.is_compiling():  # one graph must serve every size
+    if count is None and is_tracing():  # one graph must serve every size
         count = torch.full((1,), ordered.shape[-1], device=ordered.device)
     if count is None:
         rank, rest = divmod(quarters * (ordered.shape[-1] - 1), 4)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchitl._core.devices import is_transformed
+from torchitl._core.devices import is_tracing, is_transformed
 from torchitl._core.operators import define_operator
 from torchitl.bandwidth._shared import as_width, detached_points
 
@@ -14,7 +14,7 @@ from torchitl.bandwidth._shared import as_width, detached_points
 def apply_rule(module: str, x: Tensor, weights: Tensor | None, per_dimension: bool) -> Tensor:
     """The finished `width_of(points, present)` of a module. See `detached_points`."""
     points, present = detached_points(x, weights)
-    if torch.compiler.is_compiling() or is_transformed():
+    if is_tracing() or is_transformed():
         width = torch.ops.torchitl.bandwidth(module, points, present)
     else:
         width = importlib.import_module(module).width_of(points, present)

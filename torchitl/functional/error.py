@@ -9,6 +9,7 @@ from torchitl._core.inputs import as_number, as_positive, paired, result_dtype
 from torchitl._core.order import median_of_positive, median_of_sorted, sort_values
 from torchitl.functional._sigma import Sigma, checked_sigma, is_fixed_number, resolve_sigma
 from torchitl.kernels import Width, log_mean_kernel_near_one, mee
+from torchitl.kernels.operation import Operation
 
 
 def mee_loss(
@@ -52,11 +53,8 @@ def mee_loss(
     sigma, width, tail = checked_settings(sigma, width, tail, output_dim)
     if isinstance(sigma, Tensor) and is_fixed_number(sigma):
         sigma = as_positive("sigma", sigma.item())
-    settings = mee.Settings(sigma, width, tail, _output_axis(output_dim, input))  # type: ignore[arg-type]
-    if sigma is None or isinstance(sigma, float):
-        loss = mee.fused_or(_statement, predicted, wanted, settings)
-    else:
-        loss = _statement(predicted, wanted, settings)
+    arguments = mee.MEE(predicted, wanted, sigma, width, tail, _output_axis(output_dim, input))
+    loss = _mee(arguments) if sigma is None or isinstance(sigma, float) else _reference(arguments)
     return loss if loss.dtype == input.dtype else loss.to(result_dtype(input, target))
 
 
@@ -125,7 +123,8 @@ def kernel_width(errors: Tensor, sigma: Sigma | None, width: float, scale: Error
     return resolved.expand(outputs, 1, 1) if isinstance(resolved, Tensor) else resolved
 
 
-def _statement(input: Tensor, target: Tensor, settings: mee.Settings) -> Tensor:
+def _reference(settings: mee.MEE) -> Tensor:
+    input, target = settings.input, settings.target
     errors = per_output(target - input, settings.output_dim)
     scale = ErrorScale.of(errors)
     sigma = kernel_width(errors, settings.sigma, settings.width, scale)
@@ -146,6 +145,9 @@ def _statement(input: Tensor, target: Tensor, settings: mee.Settings) -> Tensor:
     huber = (clipped * (2 * centred - clipped)).mean(-1)
     bias = (scale.median + location).squeeze(-1)
     return ((1 - settings.tail) * entropy_power + settings.tail * huber + bias * bias).mean()
+
+
+_mee = Operation(mee.MEE, reference=_reference, result=lambda each: each.input.new_empty(()))
 
 
 def _biweight_location(offsets: Tensor, spread: Tensor) -> Tensor:

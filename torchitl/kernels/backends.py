@@ -1,25 +1,32 @@
-"""The choice of back end."""
+"""The table of back ends, and the choice among them."""
 
 import contextlib
-import functools
 import importlib
 import threading
+import warnings
 from collections.abc import Iterator
-from types import ModuleType
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from torchitl._core.devices import can_read, widest_float
-from torchitl._core.operators import define_operator
-from torchitl.kernels.pairs import Backend, Moments, Need, Pairs
+from torchitl._core.interrupts import uninterrupted
+from torchitl._core.private import constant_to_compiler
+from torchitl.kernels.interface import Backend
 
-_MODULES = {
-    "torch": "torchitl.kernels.torch.tiled",
+# Each module defines `BACKEND`. They are imported on first use, as numba and Triton load slowly.
+MODULES = {
+    "torch": "torchitl.kernels.torch.backend",
     "numba": "torchitl.kernels.numba.backend",
     "triton": "torchitl.kernels.triton.backend",
 }
+
+
+def preferred(device: torch.device) -> str:
+    """The back end that "auto" tries on this device."""
+    return "numba" if device.type == "cpu" else "torch"
+
+
+class BackendWarning(RuntimeWarning):
+    """A back end failed under "auto", and the torch back end serves in its place."""
 
 
 class _Choice(threading.local):
@@ -27,7 +34,8 @@ class _Choice(threading.local):
         self.name = "auto"
 
 
-_choice = _Choice()
+choice = _Choice()
+_serving: dict[tuple[str, torch.device], Backend] = {}
 
 
 @contextlib.contextmanager
@@ -37,8 +45,9 @@ def use_backend(name: str) -> Iterator[None]:
     A checkpointed function runs again later, perhaps on another thread, so enter it inside one.
 
     Args:
-        name: ``"auto"`` (numba for CPU tensors, torch for others), ``"torch"``, ``"numba"``
-            or ``"triton"``. A back end that cannot serve a tensor raises a `RuntimeError`.
+        name: ``"torch"``, ``"numba"`` or ``"triton"``, which raises if it cannot serve a tensor; or
+            ``"auto"``, which takes the fastest for each device, and turns to torch with one
+            warning if that fails.
 
     Example:
         >>> import torch, torchitl
@@ -46,83 +55,53 @@ def use_backend(name: str) -> Iterator[None]:
         ...     torchitl.functional.quadratic_entropy(torch.tensor([0.0, 0.5, 3.0]), 1.0)
         tensor(1.7564)
     """
-    if name != "auto" and name not in _MODULES:
-        raise ValueError(f"name must be one of {['auto', *_MODULES]}, got {name!r}")
-    previous, _choice.name = _choice.name, name
+    if name != "auto" and name not in MODULES:
+        raise ValueError(f"name must be one of {['auto', *MODULES]}, got {name!r}")
+    previous, choice.name = choice.name, name
     try:
         yield
     finally:
-        _choice.name = previous
+        choice.name = previous
 
 
-def backend_for(tensor: Tensor) -> str:
-    """The name of the back end that is to serve this tensor."""
-    name = _choice.name
-    if name == "auto":
-        return "numba" if tensor.is_cpu else "torch"
-    if name == "numba" and not tensor.is_cpu:
-        raise RuntimeError(f"the numba back end takes CPU tensors, got one on {tensor.device}")
-    return name
+def serving(name: str, device: torch.device) -> Backend:
+    """The back end that this choice gives on this device, loaded and checked."""
+    backend = _serving.get((name, device))
+    if backend is None:
+        backend = _load(name, device)
+        backend.check(device)
+        _serving[name, device] = backend
+    return backend
 
 
-def solvers_for(tensor: Tensor) -> ModuleType | None:
-    """`cpu.solvers`, if this tensor is theirs to serve."""
-    served = can_read(tensor) and _choice.name in ("auto", "numba") and tensor.numel()
-    return _solvers() if served else None
+def can_give_way(name: str, device: torch.device, error: Exception) -> bool:
+    """Whether the torch back end should take over after this error."""
+    if name != "auto" or isinstance(error, (MemoryError, torch.OutOfMemoryError)):
+        return False
+    return preferred(device) != "torch" and _serving.get((name, device)) != serving("torch", device)
 
 
-@functools.cache
-def _solvers() -> ModuleType:
-    return importlib.import_module("torchitl.kernels.numba.solvers")
-
-
-def moments(backend: str, pairs: Pairs, need: Need) -> Moments:
-    """Run a back end. `torch.compile` sees one opaque operator, whose width must be a tensor."""
-    if not torch.compiler.is_compiling():
-        return load(backend)(pairs, need)
-    zeroth, *optional = torch.ops.torchitl.moments(backend, *pairs, *need)
-    return Moments(
-        zeroth,
-        optional[0] if need.order > 0 else None,
-        optional[1] if need.order > 1 else None,
-        optional[-1] if need.logs else None,
+def give_way(device: torch.device, error: Exception) -> None:
+    """From now on, let "auto" mean torch on this device."""
+    _serving["auto", device] = serving("torch", device)
+    warnings.warn(
+        f"torchitl's {preferred(device)} back end failed on {device}, so the slower torch back end "
+        f"serves there from now on. The cause was {type(error).__name__}: {error}",
+        BackendWarning,
+        stacklevel=2,
     )
 
 
-@functools.cache
-def load(backend: str) -> Backend:
-    return importlib.import_module(_MODULES[backend]).moments
+@constant_to_compiler
+def may_offer(name: str, device: torch.device, operation: str) -> bool:
+    """Whether a fast form of the operation may serve. It runs no kernel, so a tracer can ask."""
+    try:
+        return operation in [arguments.__name__ for arguments in _load(name, device).fast_forms]
+    except Exception:  # it comes up again when the operation runs, and is dealt with there
+        return True
 
 
-def _operator(backend: str, *arguments: Any) -> list[Tensor]:
-    pairs, need = Pairs(*arguments[:-3]), Need(*arguments[-3:])
-    zeroth, first, second, shift = load(backend)(pairs, need)
-    if second is not None and arguments[2].shape[-1] == 1:
-        second = second.sum(-1, keepdim=True)
-    results = [each.contiguous() for each in (zeroth, first, second) if each is not None]
-    if need.logs:
-        wide = widest_float(zeroth.device)
-        results.append(
-            zeroth.new_zeros(zeroth.shape, dtype=wide)
-            if shift is None
-            else shift.to(wide).contiguous()
-        )
-    return results
-
-
-def _operator_shapes(
-    backend: str, x: Tensor, y: Tensor | None, sigma: Tensor, *others: Any
-) -> list[Tensor]:
-    need = Need(*others[-3:])
-    shifts = [x.new_empty(x.shape[:-1], dtype=widest_float(x.device))] if need.logs else []
-    shapes = [x.shape[:-1], x.shape, (*x.shape[:-1], sigma.shape[-1])]
-    return [*(x.new_empty(shape) for shape in shapes[: need.order + 1]), *shifts]
-
-
-define_operator(
-    "moments",
-    "(str backend, Tensor x, Tensor? y, Tensor sigma, Tensor? weights, Tensor? offsets, "
-    "bool leave_one_out, int order, bool rows, bool logs) -> Tensor[]",
-    _operator,
-    _operator_shapes,
-)
+def _load(name: str, device: torch.device) -> Backend:
+    with uninterrupted():
+        module = importlib.import_module(MODULES[preferred(device) if name == "auto" else name])
+    return module.BACKEND

@@ -1,15 +1,16 @@
 """The dense kernel matrix, for the measures that need its spectrum."""
 
 import math
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from torchitl._core.autograd import Solution, solved
-from torchitl._core.devices import is_transformed, widest_float
+from torchitl._core.devices import is_tracing, is_transformed, widest_float
 from torchitl._core.order import robust_centre
+from torchitl.kernels.interface import Backend, Result, Wanted
+from torchitl.kernels.operation import Operation
 from torchitl.kernels.pairs import Width
 
 # The matrix product is off by 1e-16 |z|², which is kept below the result's own rounding.
@@ -23,13 +24,13 @@ def gram_matrix(x: Tensor, sigma: Width, result: torch.dtype) -> Tensor:
     scale = math.sqrt(math.log2(math.e) / 2) / (
         sigma.to(wide.dtype) if isinstance(sigma, Tensor) else sigma
     )
-    if wide.dtype != torch.float64 or is_transformed() or torch.compiler.is_compiling():
+    if wide.dtype != torch.float64 or is_transformed() or is_tracing():
         return _exponents(wide, wide, scale).exp2()
     z = (wide - robust_centre(wide)) * scale
     norms = (z * z).sum(-1, keepdim=True)
     ones = torch.ones_like(norms)
     exponents = torch.cat([2 * z, -norms, ones], -1) @ torch.cat([z, ones, -norms], -1).mT
-    exponents.diagonal(0, -2, -1).zero_()  # its rounding would swamp a faint gradient
+    exponents.diagonal(0, -2, -1).zero_()  # its rounding would swamp a tiny gradient
     # Rows that are too far out for the product, in any set, are replaced by their differences.
     far = ~(norms <= _MAX_NORM_FOR_PRODUCT[result]).reshape(-1, x.shape[-2]).all(0)
     if far.any():
@@ -53,25 +54,32 @@ def _exponents(rows: Tensor, columns: Tensor, scale: Width) -> Tensor:
     return -(t * t).sum(-1)
 
 
+class TraceOfPower(NamedTuple):
+    matrix: Tensor
+    order: int
+
+    def lower_power_and_log_trace(self) -> tuple[Tensor, Tensor]:
+        matrix = self.matrix / self.matrix.shape[-1]
+        lower = matrix.matrix_power(self.order - 1)
+        return lower, (lower * matrix).sum((-2, -1)).log()
+
+
 def log_trace_of_power(matrix: Tensor, order: int) -> Tensor:
     """`log tr (K / N)^order` of a symmetric float64 matrix."""
-    if is_transformed() or torch.compiler.is_compiling():
-        return _log_trace(matrix, order)
-    return solved(_log_trace_and_pullback, _log_trace, matrix, order)
+    return _log_trace(TraceOfPower(matrix, order))
 
 
-def _log_trace(matrix: Tensor, order: int) -> Tensor:
-    return _lower_power_and_log_trace(matrix, order)[1]
-
-
-def _lower_power_and_log_trace(matrix: Tensor, order: int) -> tuple[Tensor, Tensor]:
-    matrix = matrix / matrix.shape[-1]
-    lower = matrix.matrix_power(order - 1)
-    return lower, (lower * matrix).sum((-2, -1)).log()
-
-
-def _log_trace_and_pullback(_: Sequence[bool], matrix: Tensor, order: int) -> Solution:
+def _log_trace_and_pullback(trace: TraceOfPower, wanted: Wanted, backend: Backend) -> Result:
     """The gradient is the lower power itself, which spares two thirds of the products."""
-    lower, value = _lower_power_and_log_trace(matrix.detach(), order)
-    slope = order / matrix.shape[-1] / value.exp()
-    return value, lambda grad: [lower.mul_((grad * slope)[..., None, None]), None]
+    lower, value = trace.lower_power_and_log_trace()
+    slope = trace.order / lower.shape[-1] / value.exp()
+    return value, lambda grad: {"matrix": lower.mul_((grad * slope)[..., None, None])}
+
+
+_log_trace = Operation(
+    TraceOfPower,
+    reference=lambda trace: trace.lower_power_and_log_trace()[1],
+    result=None,
+    portable=_log_trace_and_pullback,
+    backend="torch",
+)

@@ -1,124 +1,111 @@
 """The logarithm of a kernel sum, and its gradients, from a back end's moments.
 
-The code serves tensors and NumPy arrays alike. `wanted` says which arguments take a gradient.
+The derivative of a kernel sum is another kernel sum: the first moment gives the gradient by a row,
+the second that by σ, and the transposed pairs that by a column. The code serves tensors and NumPy
+arrays alike.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from torchitl._core.order import Values
-from torchitl.kernels.pairs import MAX_EXPONENT, Backend, Need, Pairs
-
-
-class State(NamedTuple):
-    """What the gradients need from the forward pass."""
-
-    zeroth: Values
-    first: Values | None
-    second: Values | None
-    shift: Values | None
-    total: Values  # the sum; if over all rows, divided by the exponential of their largest shift
-    factors: Values | None  # that bring each row's moments to that shift
+from torchitl.kernels.interface import Wanted
+from torchitl.kernels.pairs import MAX_EXPONENT, Moments, Need, Pairs
 
 
 class LogSum(NamedTuple):
-    """`log Σ_j b_j K_ij` per row, or `log Σ_ij a_i b_j K_ij`. See `sums` for the shapes."""
+    """`log Σ_ij a_i b_j K_ij`, or `log Σ_j b_j K_ij` per row. See `sums` for the shapes."""
 
     x: Values
     y: Values | None
     sigma: Values
-    row_weights: Values | None  # a; they also serve as b if the sum is symmetric
-    column_weights: Values | None  # b
-    per_row: bool
-    leave_one_out: bool
+    row_weights: Values | None = None  # a; in a total of x with itself, also b
+    column_weights: Values | None = None  # b
+    per_row: bool = False
+    leave_one_out: bool = False
 
-    def needs_columns(self, wanted: Sequence[bool]) -> bool:
-        """Whether the gradients take a second pass, over the transposed pairs."""
-        return self._pulls_columns(wanted) or wanted[4]
+    def may_underflow(self) -> bool:
+        """A row's own term keeps its sum away from 0, unless it is absent or weighs nothing."""
+        has_weights = self.per_row and self.column_weights is not None
+        return self.y is not None or self.leave_one_out or has_weights
 
-    def _pulls_columns(self, wanted: Sequence[bool]) -> bool:
-        return wanted[1] or (wanted[0] and self.y is None and self.per_row)
+    def moves_columns(self, wanted: Wanted) -> bool:
+        """Whether a gradient by the columns' positions is needed, apart from that by the rows'."""
+        return "y" in wanted or ("x" in wanted and self.y is None and self.per_row)
 
-    def forward(self, backend: Backend, wanted: Sequence[bool]) -> tuple[Values, State]:
-        x, y, sigma, row_weights, column_weights, per_row, leave_one_out = self
-        library: Any = np if type(x) is np.ndarray else torch
-        weights = row_weights if y is None and not per_row else column_weights
-        # A row's own term keeps its sum away from 0, unless that term is absent or weighs nothing.
-        logs = y is not None or leave_one_out or (per_row and weights is not None)
-        order = 2 if wanted[2] else int(wanted[0])
-        need = Need(order, per_row or (logs and row_weights is not None), logs)
-        zeroth, first, second, shift = backend(
-            Pairs(x, y, sigma, weights, None, leave_one_out), need
-        )
 
-        total, peak, factors = zeroth, shift, None
-        count = (x if y is None else y).shape[-2] if weights is None else 1
-        if not per_row:
-            if shift is not None:
-                present = (
-                    shift
-                    if row_weights is None
-                    else library.where(row_weights != 0, shift, -math.inf)
-                )
-                peak = library.amax(present, -1)
-                factors = _like(library.exp((shift - peak[..., None]).clip(max=MAX_EXPONENT)), x)
-                total = total * factors
-            total = (total if row_weights is None else total * row_weights).sum(-1)
-            count *= x.shape[-2] if row_weights is None else 1
-        value = library.log(total / count)
-        state = State(zeroth, first, second, shift, total, factors)
-        return value if peak is None else value + peak, state
+def from_moments(
+    log_sum: LogSum, wanted: Wanted, moments: Callable[[Pairs, Need], Moments]
+) -> tuple[Values, Callable[[Values], dict[str, Values]]]:
+    """The value and its pullback."""
+    x, y, sigma, row_weights, column_weights, per_row, leave_one_out = log_sum
+    library: Any = np if type(x) is np.ndarray else torch
+    symmetric, logs = y is None and not per_row, log_sum.may_underflow()
+    weights = row_weights if symmetric else column_weights
+    order = 2 if "sigma" in wanted else int("x" in wanted)
+    zeroth, first, second, shift = moments(
+        Pairs(x, y, sigma, weights, leave_one_out=leave_one_out),
+        Need(order, rows=per_row or (logs and row_weights is not None), logs=logs),
+    )
 
-    def gradients(
-        self, backend: Backend, state: State, grad: Values, wanted: Sequence[bool]
-    ) -> list[Values | None]:
-        """By x, y, sigma and the two weights."""
-        x, y, sigma, row_weights, column_weights, per_row, _ = self
-        zeroth, first, second, shift, total, factors = state
-        wants_x, _, wants_sigma, wants_rows, wants_columns = wanted[:5]
-        by_x = by_y = by_sigma = by_rows = by_columns = None
-        # In a symmetric sum a sample's part as a column equals its part as a row.
-        roles = 2 if y is None and not per_row else 1
+    total, peak, to_peak = zeroth, shift, None
+    count = (x if y is None else y).shape[-2] if weights is None else 1
+    if not per_row:
+        if shift is not None:  # each row has its own, and all are brought to the largest
+            present = (
+                shift if row_weights is None else library.where(row_weights != 0, shift, -math.inf)
+            )
+            peak = library.amax(present, -1)
+            to_peak = _like(library.exp((shift - peak[..., None]).clip(max=MAX_EXPONENT)), x)
+            total = total * to_peak
+        total = (total if row_weights is None else total * row_weights).sum(-1)
+        count *= x.shape[-2] if row_weights is None else 1
 
-        # The gradient is that of Σ_i share_i exp(-shift_i) Σ_j b_j K_ij.
-        share = (grad if shift is None else _like(grad, x)) / total
-        share = share if per_row else share[..., None]
-        share = share if factors is None else share * factors
-        if wants_rows:
-            by_rows = share * zeroth * roles
+    def pullback(grad: Values) -> dict[str, Values]:
+        gradients = {}
+        roles = 2 if symmetric else 1  # a sample's part as a column equals its part as a row
+        by_zeroth = (grad if shift is None else _like(grad, x)) / total
+        by_zeroth = by_zeroth if per_row else by_zeroth[..., None]
+        by_zeroth = by_zeroth if to_peak is None else by_zeroth * to_peak
+        if "row_weights" in wanted:
+            gradients["row_weights"] = by_zeroth * zeroth * roles
         if row_weights is not None:
-            share = share * row_weights
-        if wants_x:
-            by_x = first * (share[..., None] * (-roles / sigma))
-        if wants_sigma:
-            by_sigma = _sum_over_rows(second * share[..., None])
-            by_sigma = by_sigma if sigma.shape[-1] > 1 else by_sigma.sum(-1)[..., None]
-            by_sigma = _like(by_sigma * (2 / sigma), x)
+            by_zeroth = by_zeroth * row_weights
+        if "x" in wanted:
+            gradients["x"] = first * (by_zeroth[..., None] * (-roles / sigma))
+        if "sigma" in wanted:
+            spread = _sum_over_rows(second * by_zeroth[..., None])
+            spread = spread if sigma.shape[-1] > 1 else spread.sum(-1)[..., None]
+            gradients["sigma"] = _like(spread * (2 / sigma), x)
 
-        if self.needs_columns(wanted):
-            wants_pull = self._pulls_columns(wanted)
-            columns = backend(self._transposed(share, shift), Need(int(wants_pull), True, False))
-            by_columns = columns.zeroth if wants_columns else None
-            if wants_pull:
+        moves_columns = log_sum.moves_columns(wanted)
+        if moves_columns or "column_weights" in wanted:
+            transposed = Pairs(
+                x if y is None else y,
+                None if y is None else x,
+                sigma,
+                weights=library.broadcast_to(by_zeroth, x.shape[:-1]),
+                offsets=None if shift is None else -shift,
+                leave_one_out=leave_one_out,
+            )
+            columns = moments(transposed, Need(int(moves_columns), rows=True, logs=False))
+            if "column_weights" in wanted:
+                gradients["column_weights"] = columns.zeroth
+            if moves_columns:
                 pull: Values = columns.first
-                pull = (
-                    pull if column_weights is None else pull * column_weights[..., None]
-                ) / sigma
-                by_x, by_y = (by_x - pull, None) if y is None else (by_x, -pull)
-        return [by_x, by_y, by_sigma, by_rows, by_columns]
+                pull = pull if column_weights is None else pull * column_weights[..., None]
+                if y is None:
+                    gradients["x"] = gradients["x"] - pull / sigma
+                else:
+                    gradients["y"] = pull / -sigma
+        return gradients
 
-    def _transposed(self, share: Values, shift: Values | None) -> Pairs:
-        x, y = self.x, self.y
-        library: Any = np if type(x) is np.ndarray else torch
-        share = library.broadcast_to(share, x.shape[:-1])
-        rows, columns = (x, None) if y is None else (y, x)
-        return Pairs(
-            rows, columns, self.sigma, share, None if shift is None else -shift, self.leave_one_out
-        )
+    value = library.log(total / count)
+    return value if peak is None else value + peak, pullback
 
 
 def _like(values: Values, x: Values) -> Values:
@@ -126,5 +113,5 @@ def _like(values: Values, x: Values) -> Values:
 
 
 def _sum_over_rows(values: Values) -> Values:
-    """NumPy adds along this axis one by one, which float32 would not bear."""
+    """NumPy adds along this axis one by one, which loses too much in float32."""
     return values.sum(-2, dtype=np.float64 if type(values) is np.ndarray else None)[..., None, :]

@@ -1,6 +1,5 @@
 """What a back end is asked for, and what it returns."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -46,7 +45,3 @@ class Moments(NamedTuple):
     # (..., N, d): Σ c_ij t_ij², from order 2. With one σ for all coordinates it may be their sum.
     second: Tensor | None
     shift: Tensor | None  # (..., N), in the precision of the exponents; None is 0
-
-
-# A back end knows no formula and no autograd.
-Backend = Callable[[Pairs, Need], Moments]

@@ -1,22 +1,34 @@
 """Fields that share their distances. Shapes and kernels are as in `sums`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchitl._core.autograd import solved
-from torchitl.kernels import backends
+from torchitl._core.order import Values
+from torchitl.kernels.operation import Operation
 from torchitl.kernels.pairs import Width
 from torchitl.kernels.sums import log_kernel_field
+
+
+class SharedFields(NamedTuple):
+    """The arguments of `log_channel_fields` or, with `sigma_y`, of `log_joint_fields`."""
+
+    x: Values
+    y: Values | None
+    sigma: Values
+    column_weights: Values | None
+    sigma_y: Values | None = None
+    leave_one_out: bool = False
 
 
 def log_channel_fields(
     x: Tensor, y: Tensor | None, sigma: Width, weights: Tensor, leave_one_out: bool = False
 ) -> Tensor:
     """`log_kernel_field` under each of several weights (..., C, M), as (..., C, N)."""
-    found = _at_once(x, y, sigma, None, weights, None, leave_one_out)
-    return _channels(x, y, sigma, weights, leave_one_out) if found is None else found
+    fields = SharedFields(x, y, sigma, weights, leave_one_out=leave_one_out)
+    found = _at_once(fields, optional=True)
+    return _one_by_one(fields) if found is None else found
 
 
 def log_joint_fields(
@@ -27,7 +39,7 @@ def log_joint_fields(
     Weights (..., C, N) give (..., 3, C, N). None means that separate sums are no slower, so the
     caller should take only those that it needs.
     """
-    return _at_once(x, y, sigma_x, None, weights, sigma_y, False)
+    return _at_once(SharedFields(x, y, sigma_x, weights, sigma_y), optional=True)
 
 
 def concatenated(variables: list[Tensor], sigmas: list[Width]) -> tuple[Tensor, Width]:
@@ -41,29 +53,23 @@ def concatenated(variables: list[Tensor], sigmas: list[Width]) -> tuple[Tensor, 
     return points, torch.cat(widths, -1)
 
 
-def _at_once(*arguments: Any) -> Tensor | None:
-    """The arguments are those of `cpu.log_fields.LogFields`."""
-    solvers = backends.solvers_for(arguments[0])
-    return solved(solvers.log_fields, _one_by_one, *arguments) if solvers else None
+def _one_by_one(fields: SharedFields) -> Tensor:
+    x, y, sigma, weights, sigma_y, leave_one_out = fields
+    if sigma_y is not None:
+        variables = (x, sigma), (y, sigma_y), concatenated([x, y], [sigma, sigma_y])  # type: ignore[list-item]
+        each = [_one_by_one(SharedFields(z, None, own, weights)) for z, own in variables]
+        return torch.stack(each, x.ndim - 2)
+    if weights is None or weights.ndim < x.ndim:
+        return log_kernel_field(x, y, sigma, weights, leave_one_out)
 
-
-def _one_by_one(*arguments: Any) -> Tensor:
-    x, y, sigma, _, weights, sigma_y, leave_one_out = arguments
-    if sigma_y is None:
-        return _channels(x, y, sigma, weights, leave_one_out)
-    field = log_kernel_field if weights is None or weights.ndim < x.ndim else _channels
-    variables = (x, sigma), (y, sigma_y), concatenated([x, y], [sigma, sigma_y])
-    return torch.stack([field(z, None, own, weights, False) for z, own in variables], x.ndim - 2)
-
-
-def _channels(
-    x: Tensor, y: Tensor | None, sigma: Width, weights: Tensor, leave_one_out: bool
-) -> Tensor:
-    """Each channel as a set of its own."""
-
-    def repeated(value: Any) -> Any:
+    def per_channel(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
         return value.unsqueeze(-3).expand(*weights.shape[:-1], -1, -1)
 
-    return log_kernel_field(repeated(x), repeated(y), repeated(sigma), weights, leave_one_out)
+    return log_kernel_field(
+        per_channel(x), per_channel(y), per_channel(sigma), weights, leave_one_out
+    )
+
+
+_at_once = Operation(SharedFields, reference=_one_by_one, result=None)

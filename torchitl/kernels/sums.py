@@ -1,38 +1,23 @@
 """The differentiable kernel sums, with `K_ij = exp(-|x_i - y_j|² / 4σ²)`.
 
 x is (..., N, d) and y is (..., M, d), or None for x itself. Weights are (..., N) and (..., M) and
-sum to 1; None is uniform. Batch axes are already equal. The derivative of a kernel sum is another
-kernel sum, so a back end is only ever asked for moments.
+sum to 1; None is uniform. Batch axes are already equal.
 
 A logarithm that may be huge is returned in float64, as its rounding would show in the gradient of
 whatever is made of it.
 """
 
-import functools
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchitl._core.autograd import (
-    must_rebuild,
-    needs_gradient,
-    rebuilt_gradients,
-    save,
-    saved,
-    solved,
-)
-from torchitl._core.devices import can_read, is_transformed
-from torchitl.kernels import backends
-from torchitl.kernels.log_sum import LogSum, State
+from torchitl._core.devices import can_read, widest_float
+from torchitl.kernels.log_sum import LogSum, from_moments
+from torchitl.kernels.operation import Operation
 from torchitl.kernels.pairs import Width
-from torchitl.kernels.torch import tiled
+from torchitl.kernels.torch.tiled import differentiable_moments
 
 NEAR_ONE = -0.02  # a logarithm of which float32 still holds five digits
-
-_ARGUMENTS = len(LogSum._fields)
-_NOTHING_WANTED = (False,) * _ARGUMENTS
 
 
 def log_mean_kernel(
@@ -44,10 +29,8 @@ def log_mean_kernel(
     leave_one_out: bool = False,
 ) -> Tensor:
     """`log Σ_ij a_i b_j K_ij`, (...). Where y is None, `weights_x` serves for both."""
-    plain = y is None and weights_x is None and not leave_one_out and type(sigma) is float
-    if plain and (solvers := backends.solvers_for(x)):
-        return solved(solvers.plain_total, _differentiable_plain_total, x, sigma)
-    return _log_sum(x, y, sigma, weights_x, None if y is None else weights_y, False, leave_one_out)
+    column_weights = None if y is None else weights_y
+    return _log_sum(LogSum(x, y, sigma, weights_x, column_weights, leave_one_out=leave_one_out))
 
 
 def log_mean_kernel_near_one(x: Tensor, sigma: Width) -> Tensor:
@@ -71,46 +54,21 @@ def log_kernel_field(
     leave_one_out: bool = False,
 ) -> Tensor:
     """`log Σ_j b_j K_ij`, (..., N)."""
-    return _log_sum(x, y, sigma, None, weights, True, leave_one_out)
+    return _log_sum(
+        LogSum(x, y, sigma, column_weights=weights, per_row=True, leave_one_out=leave_one_out)
+    )
 
 
-def _log_sum(*arguments: Any) -> Tensor:
-    if solvers := backends.solvers_for(arguments[0]):
-        value = solved(solvers.log_sum, _differentiable_log_sum, *arguments)
-        if value is not None:
-            return value
-    if is_transformed():
-        return _differentiable_log_sum(*arguments)
-    backend = backends.backend_for(arguments[0])
-    if needs_gradient(arguments):
-        return _Sum.apply(*arguments, backend)
-    moments = functools.partial(backends.moments, backend)
-    return LogSum(*arguments).forward(moments, _NOTHING_WANTED)[0]
+def _empty_result(log_sum: LogSum) -> Tensor:
+    x = log_sum.x
+    dtype = widest_float(x.device) if log_sum.may_underflow() else x.dtype
+    return x.new_empty(x.shape[:-1] if log_sum.per_row else x.shape[:-2], dtype=dtype)
 
 
-def _differentiable_log_sum(*arguments: Any) -> Tensor:
-    """A `LogSum` in operations that every autograd mode can follow."""
-    return LogSum(*arguments).forward(tiled.differentiable_moments, _NOTHING_WANTED)[0]
-
-
-def _differentiable_plain_total(x: Tensor, sigma: float) -> Tensor:
-    return _differentiable_log_sum(x, None, sigma, None, None, False, False)
-
-
-class _Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        job, ctx.backend = LogSum(*arguments[:-1]), arguments[-1]
-        moments = functools.partial(backends.moments, ctx.backend)
-        value, state = job.forward(moments, ctx.needs_input_grad)
-        save(ctx, (*job, *state))
-        return value
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        values = saved(ctx)
-        job, state = LogSum(*values[:_ARGUMENTS]), State(*values[_ARGUMENTS:])
-        if must_rebuild(grad):
-            return rebuilt_gradients(ctx, _differentiable_log_sum, job, grad)
-        moments = functools.partial(backends.moments, ctx.backend)
-        return *job.gradients(moments, state, grad, ctx.needs_input_grad), None, None, None
+_log_sum = Operation(
+    LogSum,
+    reference=lambda log_sum: from_moments(log_sum, (), differentiable_moments)[0],
+    result=_empty_result,
+    portable=lambda log_sum, wanted, backend: from_moments(log_sum, wanted, backend.moments),
+    per_set=lambda log_sum: not log_sum.per_row,
+)

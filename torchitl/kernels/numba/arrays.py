@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
+from torchitl._core.devices import to_numpy
 from torchitl.kernels.pairs import Width
 
 Array = np.ndarray[Any, Any]
@@ -86,9 +87,8 @@ def of_sets(arrays: Batched, which: Any) -> Batched:
 
 
 def as_array(values: Tensor | Array, shape: tuple[int, ...]) -> Array:
-    """A contiguous, writable array; without a copy where possible. Each other kind would need its
-    own compiled code."""
-    array = values.numpy(force=True) if isinstance(values, Tensor) else values
+    """A contiguous, writable array. Each other kind would need its own compiled code."""
+    array = values if type(values) is np.ndarray else to_numpy(values)  # type: ignore[arg-type]
     return (array if array.flags.carray else array.copy()).reshape(shape)
 
 

@@ -4,40 +4,42 @@ import math
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from torchitl._core.jit import jit_helper, jit_reordered
+from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.mee import (
     BIWEIGHT_STEPS,
     BIWEIGHT_WINDOW,
     HUBER_MIN_DELTA,
     MAD_TO_STD,
+    MAX_FUSED_ERRORS,
+    MEE,
     SHORTEST_TWO_THIRDS,
-    Settings,
     least_spread,
+    pullback_of,
 )
 from torchitl.kernels.numba.arrays import Array, Job, as_array
-from torchitl.kernels.numba.backend import array_moments
+from torchitl.kernels.numba.moments import array_moments
 from torchitl.kernels.pairs import TOTAL_NEED
 from torchitl.kernels.sums import NEAR_ONE
 
 _LEAST_SPREAD = {dtype: least_spread(dtype) for dtype in (torch.float32, torch.float64)}
 
 
-def loss_and_gradient(
-    input: Tensor, target: Tensor, settings: Settings, gradient: bool
-) -> tuple[Tensor, Tensor]:
-    """See `Fused`."""
-    sigma, width, tail, axis = settings
+def loss(arguments: MEE, wanted: Wanted) -> Result | None:
+    input, target, sigma, width, tail, axis = arguments
+    if input.numel() > MAX_FUSED_ERRORS:
+        return None
+    gradient = bool(wanted)
     shape = input.shape
     layout = (-1, 1, 1) if axis is None else (math.prod(shape[:axis]), shape[axis], -1)
-    predicted, wanted = as_array(input, layout), as_array(target, layout)
+    predicted, targets = as_array(input, layout), as_array(target, layout)
     outputs = predicted.shape[1]
     count = predicted.size // outputs
 
     errors = np.empty((outputs, count, 1), predicted.dtype)
     ordered = np.empty((2, outputs, count), predicted.dtype)
-    _subtract(predicted, wanted, errors, ordered)
+    _subtract(predicted, targets, errors, ordered)
     ordered.sort()
     sigmas, statistics = np.empty((outputs, 1)), np.empty((outputs, 2))
     _statistics(ordered, sigma or 0.0, width, _LEAST_SPREAD[input.dtype], sigmas, statistics)
@@ -47,8 +49,9 @@ def loss_and_gradient(
         errors = errors.astype(np.float64)  # as in `log_mean_kernel_near_one`
         sums, _ = array_moments(Job(errors, None, sigmas), TOTAL_NEED[gradient])
     slopes = np.empty(predicted.shape, predicted.dtype)
-    loss = _combine(errors, sums.zeroth, sums.first, sigmas, statistics, tail, slopes)
-    return torch.scalar_tensor(loss, dtype=input.dtype), torch.from_numpy(slopes.reshape(shape))
+    value = _combine(errors, sums.zeroth, sums.first, sigmas, statistics, tail, slopes)
+    pullback = pullback_of(torch.from_numpy(slopes.reshape(shape)), wanted)
+    return torch.scalar_tensor(value, dtype=input.dtype), pullback
 
 
 @jit_reordered

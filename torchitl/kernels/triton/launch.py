@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 # Triton chooses between compiler and interpreter when a kernel is defined, which is on import.
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -19,11 +18,11 @@ _DEFAULTS = {
 }
 
 
-def check_device(tensor: Tensor) -> None:
-    if not (tensor.is_cuda or (tensor.is_cpu and INTERPRETED)):
+def check_device(device: torch.device) -> None:
+    if not (device.type == "cuda" or (device.type == "cpu" and INTERPRETED)):
         raise RuntimeError(
             "the triton back end takes CUDA tensors, or CPU tensors if TRITON_INTERPRET=1 is set "
-            f"before Python starts, got one on {tensor.device}"
+            f"before Python starts, got one on {device}"
         )
 
 

@@ -14,9 +14,10 @@ import triton.language as tl
 from torch import Tensor
 
 from torchitl.kernels import mee
+from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.pairs import Need, Pairs
-from torchitl.kernels.triton.backend import moments
-from torchitl.kernels.triton.launch import check_device, launch
+from torchitl.kernels.triton.launch import launch
+from torchitl.kernels.triton.moments import moments
 
 _ONE_PROGRAM_MAX_SAMPLES = 2**14
 _PARTS = 128  # programs per output, beyond that
@@ -34,12 +35,11 @@ _POTENTIAL, _HUBER, _CLIPPED, _BIWEIGHT = map(tl.constexpr, range(6, 10))
 _TABLE_ROWS = tl.constexpr(_BIWEIGHT.value + 2 * mee.BIWEIGHT_STEPS)
 
 
-def loss_and_gradient(
-    input: Tensor, target: Tensor, settings: mee.Settings, gradient: bool
-) -> tuple[Tensor, Tensor]:
-    """See `Fused`."""
-    check_device(input)
-    sigma, width, tail, axis = settings
+def loss(arguments: mee.MEE, wanted: Wanted) -> Result | None:
+    input, target, sigma, width, tail, axis = arguments
+    if input.numel() > mee.MAX_FUSED_ERRORS:
+        return None
+    gradient = bool(wanted)
     outputs = 1 if axis is None else input.shape[axis]
     inner = 1 if axis is None else math.prod(input.shape[axis + 1 :])
     count = input.numel() // outputs
@@ -62,7 +62,7 @@ def loss_and_gradient(
         _combine, 2, table, errors, sums.zeroth, sums.first, sigmas, huber_fits, losses, slopes,
         count, inner, tail,
     )  # fmt: skip
-    return losses if outputs == 1 else losses.sum(), slopes
+    return losses if outputs == 1 else losses.sum(), mee.pullback_of(slopes, wanted)
 
 
 def _run_stages(kernel: Any, stages: int, table: Tensor, *arguments: Any) -> None:

@@ -5,26 +5,16 @@ The fused path takes a pass for each field, and another for each gradient by col
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from torchitl._core import thresholds
+from torchitl.kernels.interface import Wanted
 from torchitl.kernels.numba import schedule
 from torchitl.kernels.numba.arrays import Array, Extent
 from torchitl.kernels.numba.simd.lanes import ROW_BYTES, ROWS
 from torchitl.kernels.numba.two_pass.field_sweeps import add_fields, add_gradients
-
-
-class ByArgument(NamedTuple):
-    """A gradient, or whether it is wanted, for each argument that can take one."""
-
-    x: Any = None
-    y: Any = None
-    sigma: Any = None
-    row_weights: Any = None
-    column_weights: Any = None
-    sigma_y: Any = None
 
 
 class Fields(NamedTuple):
@@ -79,28 +69,33 @@ class Fields(NamedTuple):
         sums = sums.reshape(sets, fields, channels, -1)[..., :count]
         return sums if self.cross or leave_one_out else sums + self.weights[:, None, :, :count]
 
-    def backward(self, shares: Array, leave_one_out: bool, wanted: ByArgument) -> ByArgument:
+    def backward(self, shares: Array, leave_one_out: bool, wanted: Wanted) -> dict[str, Array]:
         """From the gradient by the fields, the wanted ones. Rows have no weights here."""
         x, y, sigma_x, sigma_y, weights, *_ = self
         (sets, fields, channels, _), count = shares.shape, x.shape[1]
         padded = np.zeros((sets, fields * channels, self._padded(count)), x.dtype)
         padded[..., :count] = shares.reshape(sets, fields * channels, -1)
         results = by_weights, first_x, first_y, second = (
-            np.zeros(weights.shape if wanted.column_weights else (sets, 0, 0)),
-            np.zeros(x.shape if wanted.x else (sets, 0, 0), x.dtype),
-            np.zeros(y.shape if wanted.y else (sets, 0, 0), x.dtype),
-            np.zeros((sets, 2 if wanted.sigma or wanted.sigma_y else 0)),
+            np.zeros(weights.shape if "column_weights" in wanted else (sets, 0, 0)),
+            np.zeros(x.shape if "x" in wanted else (sets, 0, 0), x.dtype),
+            np.zeros(y.shape if "y" in wanted else (sets, 0, 0), x.dtype),
+            np.zeros((sets, 2 if "sigma" in wanted or "sigma_y" in wanted else 0)),
         )
         schedule.sweep(_add_gradients, self._extent(), self._replace(shares=padded), results)
-        if wanted.column_weights and not (self.cross or leave_one_out):
+        if "column_weights" in wanted and not (self.cross or leave_one_out):
             by_weights[..., :count] += shares.sum(axis=1)
-        return ByArgument(
-            x=_by_points(first_x, sigma_x) if wanted.x else None,
-            y=_by_points(first_y, sigma_y) if wanted.y else None,
-            sigma=second[:, :1] * (2 / sigma_x) if wanted.sigma else None,
-            column_weights=by_weights[..., : y.shape[1]] if wanted.column_weights else None,
-            sigma_y=second[:, 1:] * (2 / sigma_y) if wanted.sigma_y else None,
-        )
+        gradients = {}
+        if "x" in wanted:
+            gradients["x"] = _by_points(first_x, sigma_x)
+        if "y" in wanted:
+            gradients["y"] = _by_points(first_y, sigma_y)
+        if "sigma" in wanted:
+            gradients["sigma"] = second[:, :1] * (2 / sigma_x)
+        if "sigma_y" in wanted:
+            gradients["sigma_y"] = second[:, 1:] * (2 / sigma_y)
+        if "column_weights" in wanted:
+            gradients["column_weights"] = by_weights[..., : y.shape[1]]
+        return gradients
 
     def _padded(self, count: int) -> int:
         return count + -count % (ROW_BYTES // self.x.itemsize)

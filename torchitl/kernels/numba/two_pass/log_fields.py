@@ -1,24 +1,25 @@
 """Logarithms of the two-pass path's fields: when that path serves, and in which precision."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchitl._core import thresholds
 from torchitl._core.weights import MAX_FLOAT32_GRADIENT
+from torchitl.kernels.interface import Wanted
 from torchitl.kernels.numba.arrays import Array, Extent, as_array, as_widths
 from torchitl.kernels.numba.direct.log_domain import FAINT
 from torchitl.kernels.numba.series.series import series_pays
-from torchitl.kernels.numba.two_pass.fields import ByArgument, Fields
+from torchitl.kernels.numba.two_pass.fields import Fields
 
 # No shift is taken, so a sum must stay above this, by the size of its number.
 _LEAST_SUM = {4: FAINT[4], 8: math.exp(-600)}
 
 
-class LogFields(NamedTuple):
-    """As `LogSum` and `kernels.shared`, in arrays. The order is that of `ByArgument`."""
+class TwoPass(NamedTuple):
+    """A `LogSum` or `SharedFields`, in arrays."""
 
     x: Array
     y: Array | None  # the columns or, if it has a width of its own, a second variable
@@ -28,10 +29,12 @@ class LogFields(NamedTuple):
     sigma_y: Array | float | None
     leave_one_out: bool
 
-    def solve(self, wanted: ByArgument) -> tuple[Array, Callable[[Array], list[Any]]] | None:
+    def log_fields(
+        self, wanted: Wanted
+    ) -> tuple[Array, Callable[[Array], dict[str, Array]]] | None:
         """The logarithms and their pullback, or None where another path must serve."""
         x, y, sigma, row_weights, weights, sigma_y, leave_one_out = self
-        if not self._is_served(learned=wanted.sigma or wanted.sigma_y):
+        if not self._is_served(learned="sigma" in wanted or "sigma_y" in wanted):
             return None
         batch, count = x.shape[:-2], x.shape[-2]
         sets = math.prod(batch)
@@ -43,7 +46,7 @@ class LogFields(NamedTuple):
             row_weights = row_weights.reshape(sets, 1, 1, count)
 
         while True:
-            path = Fields.of(points, sigmas, weights, any(wanted))
+            path = Fields.of(points, sigmas, weights, gradient=bool(wanted))
             sums = fields = path.forward(leave_one_out)
             if row_weights is not None:
                 sums = (fields * row_weights).sum(-1, keepdims=True)
@@ -55,22 +58,15 @@ class LogFields(NamedTuple):
                 return None
             points = [each.astype(np.float64) for each in points]
 
-        arguments: Sequence[Any] = self
-
-        def pullback(grad: Array) -> list[Any]:
+        def pullback(grad: Array) -> dict[str, Array]:
             by_sums = grad.reshape(sums.shape) / sums
             by_fields = by_sums if row_weights is None else by_sums * row_weights
             gradients = path.backward(by_fields, leave_one_out, wanted)
-            if wanted.row_weights:
-                gradients = gradients._replace(row_weights=self._capped(by_sums * fields))
-            if wanted.column_weights:
-                gradients = gradients._replace(
-                    column_weights=self._capped(gradients.column_weights)
-                )
-            return [
-                None if gradient is None else gradient.reshape(argument.shape)
-                for gradient, argument in zip(gradients, arguments, strict=False)
-            ]
+            if "row_weights" in wanted:
+                gradients["row_weights"] = self._capped(by_sums * fields)
+            if "column_weights" in wanted:
+                gradients["column_weights"] = self._capped(gradients["column_weights"])
+            return {name: gradients[name].reshape(getattr(self, name).shape) for name in wanted}
 
         shape = (*batch, *(3,) * path.joint, *channels, *(count,) * (row_weights is None))
         return np.log(sums).astype(path.x.dtype).reshape(shape), pullback

@@ -1,0 +1,101 @@
+"""Whole sums with their pullbacks, in NumPy.
+
+On a few hundred points a torch operation costs as much as the sum, and a NumPy one a fifth.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchitl._core import thresholds
+from torchitl._core.devices import to_numpy
+from torchitl._core.jit import jit_reordered
+from torchitl.kernels.interface import Result, Wanted
+from torchitl.kernels.log_sum import LogSum, from_moments
+from torchitl.kernels.numba.arrays import Array, Job, as_array, as_widths
+from torchitl.kernels.numba.moments import array_moments, moments
+from torchitl.kernels.numba.two_pass.log_fields import TwoPass
+from torchitl.kernels.pairs import TOTAL_NEED
+from torchitl.kernels.shared import SharedFields
+
+
+def log_sum(arguments: LogSum, wanted: Wanted) -> Result | None:
+    """It declines a sum so large that torch's operations around it are the quicker."""
+    x, y, sigma, row_weights, column_weights, per_row, leave_one_out = arguments
+    if not x.numel():
+        return None
+    if (
+        y is None
+        and row_weights is None
+        and type(sigma) is float
+        and not (per_row or leave_one_out)
+    ):
+        return _plain_total(x, sigma, gradient=bool(wanted))
+    takes_second_pass = arguments.moves_columns(wanted) or "column_weights" in wanted
+    is_large = x.numel() > thresholds.NUMPY_MAX_ELEMENTS
+    if is_large and not takes_second_pass:
+        return None
+    x, y, sigma, row_weights, column_weights, _, _ = arrays = _as_arrays(arguments)
+    if takes_second_pass:
+        rows = None if per_row else 1 / x.shape[-2] if row_weights is None else row_weights
+        fields = TwoPass(x, y, sigma, rows, column_weights, None, leave_one_out)
+        if found := fields.log_fields(wanted):
+            return _as_tensors(*found)
+    if is_large:
+        return None
+    with np.errstate(all="ignore"):  # NaN and inf pass silently, as in torch
+        return _as_tensors(*from_moments(arrays, wanted, moments))
+
+
+def shared_fields(arguments: SharedFields, wanted: Wanted) -> Result | None:
+    """It declines where separate sums are the quicker."""
+    if not arguments.x.numel():
+        return None
+    x, y, sigma, weights, sigma_y, leave_one_out = _as_arrays(arguments)
+    found = TwoPass(x, y, sigma, None, weights, sigma_y, leave_one_out).log_fields(wanted)
+    return found and _as_tensors(*found)
+
+
+def _plain_total(x: Tensor, sigma: float, gradient: bool) -> Result:
+    """The commonest sum, of an unweighted set with itself, with the least bookkeeping."""
+    shape = x.shape
+    points = as_array(x, (-1, shape[-2], shape[-1]))
+    sums, _ = array_moments(Job(points, None, as_widths(sigma, len(points))), TOTAL_NEED[gradient])
+    values = np.empty(len(points), points.dtype)
+    _finish_plain(sums.zeroth, sums.first.reshape(len(points), -1), sigma, values)
+
+    def pullback(grad: Tensor) -> dict[str, Tensor]:
+        slopes = torch.from_numpy(sums.first.reshape(shape))
+        return {"x": slopes.mul_(grad[..., None, None] if grad.ndim else grad)}
+
+    return torch.from_numpy(values.reshape(shape[:-2])), pullback
+
+
+@jit_reordered
+def _finish_plain(zeroth: Array, first: Array, sigma: float, values: Array) -> None:
+    for s in range(len(values)):
+        total = 0.0
+        for i in range(zeroth.shape[1]):
+            total += zeroth[s, i]
+        values[s] = math.log(total / zeroth.shape[1] / zeroth.shape[1])
+        for i in range(first.shape[1]):
+            first[s, i] *= -2 / (sigma * total)
+
+
+def _as_arrays(arguments: Any) -> Any:
+    return arguments._make(
+        [to_numpy(each) if hasattr(each, "numpy") else each for each in arguments]
+    )
+
+
+def _as_tensors(value: Any, pullback: Callable[[Array], Mapping[str, Array]]) -> Result:
+    def on_tensors(grad: Tensor) -> dict[str, Tensor]:
+        with np.errstate(all="ignore"):
+            gradients = pullback(to_numpy(grad))
+        return dict(zip(gradients, map(torch.from_numpy, gradients.values()), strict=True))
+
+    return torch.from_numpy(np.asarray(value)), on_tensors

@@ -1,0 +1,155 @@
+"""An `Operation` as an operator that tracers record, and do not look into.
+
+Its gradient is registered with it, so it survives in an exported graph. An operator takes no named
+tuple, so the arguments travel as their tensors, their floats, and a layout of the whole.
+"""
+
+import ast
+import functools
+import math
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchitl._core.autograd import needs_plain_torch
+from torchitl._core.operators import define_operator
+from torchitl.kernels.backends import use_backend
+
+OPERATIONS: dict[str, Any] = {}  # each `Operation`, by the name of its arguments' class
+
+
+def call(name: str, arguments: Any, backend: str) -> Tensor:
+    tensors: list[Tensor] = []
+    floats: list[Tensor] = []
+    layout = _flatten(tuple(arguments), tensors, floats)
+    wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
+    numbers = torch.stack(floats) if floats else None
+    return torch.ops.torchitl.value(name, backend, layout, tensors, numbers, wanted)[0]
+
+
+def _flatten(value: Any, tensors: list[Tensor], floats: list[Tensor]) -> str:
+    """A Python literal, with a placeholder for each tensor and float."""
+    if isinstance(value, tuple):
+        return "(" + "".join([_flatten(each, tensors, floats) + "," for each in value]) + ")"
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return "'tensor'"
+    if isinstance(value, (float, torch.SymFloat)):
+        # As a tensor, a number that is annealed needs no new graph for each value.
+        floats.append(torch.ones((), dtype=torch.float64, device="cpu") * value)  # type: ignore[operator]
+        return "'float'"
+    return str(value if value is None or isinstance(value, bool) else operator.index(value))
+
+
+_parsed = functools.cache(ast.literal_eval)
+
+
+def _filled(slot: Any, sources: Mapping[str, Iterator[Any]]) -> Any:
+    if isinstance(slot, tuple):
+        return tuple(_filled(each, sources) for each in slot)
+    return next(sources[slot]) if isinstance(slot, str) else slot
+
+
+def _unflatten(
+    name: str, layout: str, tensors: Sequence[Tensor], floats: Sequence[float], wanted: Any
+) -> tuple[Any, Any, dict[str, Tensor]]:
+    """The operation, its arguments, and those tensors that take a gradient by their names."""
+    operation, slots = OPERATIONS[name], _parsed(layout)
+    arguments = operation.arguments(
+        *_filled(slots, {"tensor": iter(tensors), "float": iter(floats)})
+    )
+    names = [name for name, slot in zip(arguments._fields, slots, strict=True) if slot == "tensor"]
+    chosen = zip(names, tensors, wanted, strict=True)
+    return operation, arguments, {name: tensor for name, tensor, needed in chosen if needed}
+
+
+def _floats(numbers: Tensor | None) -> list[float]:
+    return [] if numbers is None else numbers.tolist()
+
+
+def _like(template: Tensor, values: Tensor | None) -> Tensor:
+    """Exactly as the tracer was promised."""
+    if values is None:
+        return template.new_zeros(template.shape)
+    return values.to(template.dtype).reshape(template.shape).contiguous()
+
+
+def _value(
+    name: str, backend: str, layout: str, tensors: list[Tensor], numbers: Tensor | None, wanted: Any
+) -> list[Tensor]:
+    """The value, followed by the wanted gradients if they do not depend on the one coming back."""
+    operation, arguments, inputs = _unflatten(name, layout, tensors, _floats(numbers), wanted)
+    template = operation.result(arguments)
+    inputs = inputs if template.ndim == 0 or operation.per_set(arguments) else {}
+    result = operation.compute(arguments, inputs, backend)
+    if not inputs:
+        with use_backend(backend), torch.no_grad():
+            return [_like(template, result[0] if result else operation.reference(arguments))]
+    value, pullback = result or operation.by_reference(arguments, inputs, backend)
+    gradients = operation.gradients(arguments, inputs, backend, torch.ones_like(value), pullback)
+    return [_like(template, value), *(_like(inputs[name], gradients.get(name)) for name in inputs)]
+
+
+def _value_shapes(
+    name: str, backend: str, layout: str, tensors: list[Tensor], numbers: Tensor | None, wanted: Any
+) -> list[Tensor]:
+    unknown = [math.nan] * layout.count("float")
+    operation, arguments, inputs = _unflatten(name, layout, tensors, unknown, wanted)
+    template = operation.result(arguments)
+    inputs = inputs if template.ndim == 0 or operation.per_set(arguments) else {}
+    return [template, *(tensor.new_empty(tensor.shape) for tensor in inputs.values())]
+
+
+def _gradients(
+    name: str,
+    backend: str,
+    layout: str,
+    tensors: list[Tensor],
+    numbers: Tensor | None,
+    wanted: list[bool],
+    grad: Tensor,
+) -> list[Tensor]:
+    operation, arguments, inputs = _unflatten(name, layout, tensors, _floats(numbers), wanted)
+    gradients = operation.gradients(arguments, inputs, backend, grad)
+    return [_like(inputs[name], gradients.get(name)) for name in inputs]
+
+
+def _gradient_shapes(*inputs: Any) -> list[Tensor]:
+    _, _, _, tensors, _, wanted, _ = inputs
+    return [
+        each.new_empty(each.shape) for each, needed in zip(tensors, wanted, strict=True) if needed
+    ]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.name, ctx.backend, ctx.layout, tensors, numbers, ctx.foreseen = inputs
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(numbers, *tensors, *output[1:])
+
+
+def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    grad, wanted = grads[0], list(ctx.needs_input_grad[3])
+    numbers, *saved = ctx.saved_tensors
+    tensors, ready = saved[: len(wanted)], saved[len(wanted) :]
+    if needs_plain_torch(grad):
+        operation, arguments, inputs = _unflatten(
+            ctx.name, ctx.layout, tensors, _floats(numbers), wanted
+        )
+        found = list(operation.by_reference(arguments, inputs, ctx.backend)[1](grad).values())
+    elif ready and wanted == ctx.foreseen:  # a graph may have been exported without gradients
+        found = [each * grad[(..., *[None] * (each.ndim - grad.ndim))].to(each) for each in ready]
+    else:
+        found = torch.ops.torchitl.gradients(
+            ctx.name, ctx.backend, ctx.layout, tensors, numbers, wanted, grad
+        )
+    gradients = iter(found)
+    return None, None, None, [next(gradients) if each else None for each in wanted], None, None
+
+
+_INPUTS = "str name, str backend, str layout, Tensor[] tensors, Tensor? numbers, bool[] wanted"
+define_operator("value", f"({_INPUTS}) -> Tensor[]", _value, _value_shapes)
+define_operator("gradients", f"({_INPUTS}, Tensor grad) -> Tensor[]", _gradients, _gradient_shapes)
+torch.library.register_autograd("torchitl::value", _backward, setup_context=_save)
