@@ -82,7 +82,10 @@ def assess(estimator: Callable[..., float], samples: list[tuple], truth: float) 
     errors, seconds = [], []
     for sample in samples:
         start = time.process_time()
-        errors.append(estimator(*sample) - truth)
+        try:
+            errors.append(estimator(*sample) - truth)
+        except ValueError:
+            return "refused"
         seconds.append(time.process_time() - start)
     milliseconds = np.format_float_positional(
         1e3 * np.median(seconds), 2, fractional=False, trim="-"

@@ -1,15 +1,40 @@
 """Samples whose answers are known in closed form."""
 
 import math
+from functools import partial
 
 import numpy as np
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
+
+from torchitl import estimators as est
 
 NORMAL_ENTROPY = math.log(2 * math.pi * math.e) / 2
 
 quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
 seeds = st.integers(0, 2**32)
+
+scalar_entropies = pytest.mark.parametrize(
+    "entropy", [est.spacing_entropy, est.knn_entropy, est.maxent_entropy]
+)
+vector_entropies = pytest.mark.parametrize(
+    "entropy",
+    [
+        est.knn_entropy,
+        partial(est.graph_entropy, alpha=0.999),
+        partial(est.graph_entropy, alpha=0.999, graph="mst"),
+        est.mixture_entropy,
+    ],
+)
+informations = pytest.mark.parametrize(
+    "information",
+    [
+        est.knn_mutual_information,
+        est.adaptive_mutual_information,
+        partial(est.copula_mutual_information, alpha=0.99),
+    ],
+)
 
 
 def normal(*shape, seed=0):

@@ -1,5 +1,8 @@
 """The searches against brute force, on sizes that no leaf divides and on awkward layouts."""
 
+import signal
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -71,3 +74,28 @@ def test_threads_share_a_large_search(monkeypatch, dimensions):
     np.testing.assert_allclose(radii, tree.query(sample.T, 5)[0][:, -1])
     expected = tree.query_ball_point(sample.T, 1.1 * radii, p=np.inf, return_length=True)
     np.testing.assert_array_equal(count_within(sample, 1.1 * radii), expected)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(
+    "search",
+    [
+        lambda sample: neighbor_distances(sample, 3),
+        lambda sample: count_within(sample, np.full(sample.shape[1], 3.0)),
+        spanning_tree,
+    ],
+    ids=["neighbours", "counts", "spanning tree"],
+)
+def test_ctrl_c_stops_a_long_search(monkeypatch, search, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    sample = np.random.default_rng(0).normal(size=(32, 60_000))  # half a minute's work
+    search(sample[:, :100].copy())
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    start = time.process_time()
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        with pytest.raises(KeyboardInterrupt):
+            search(sample)
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    assert time.process_time() - start < 5

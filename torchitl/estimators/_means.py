@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 
-def log_power_mean(logs: np.ndarray, power: float, *, weights: np.ndarray | None = None) -> float:
+def log_power_mean(logs: np.ndarray, *, power: float, weights: np.ndarray | None = None) -> float:
     """`log(Σ w v^power) / power` from `log v`, with its limits at power 0 and inf.
 
     The weights are positive and sum to 1; they are equal by default.

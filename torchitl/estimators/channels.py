@@ -93,7 +93,9 @@ def markov_entropy_rate(transition: Any, *, base: float = math.e) -> float:
     0.4971
     """
     unit = nats_per_unit(base)
-    chain = _as_transition(in_order_of(transition, getattr(transition, "index", None)))
+    chain = _as_transition(
+        in_order_of("transition", transition, getattr(transition, "index", None))
+    )
     if chain.shape[0] != chain.shape[1]:
         raise ValueError(f"transition must be square, got shape {chain.shape}")
     surprise = special.entr(chain).sum(axis=1)

@@ -12,7 +12,7 @@ EDGES = np.array([-9, -1, 0, 0.3, 9])
 
 
 @quick
-@given(seeds, st.sampled_from([2, 10, 33, (3, 7), EDGES, (EDGES, 5)]))
+@given(seeds, st.sampled_from([2, 10, 13, (3, 7), EDGES, (EDGES, 5)]))
 def test_information_equals_numpy(seed, bins):
     x, y = normal_pair(200, seed=seed)
     expected = mutual_info_score(None, None, contingency=np.histogram2d(x, y, bins)[0])
@@ -44,6 +44,22 @@ def test_bias_for_independent_pairs():
     assert np.std(plain) == pytest.approx(0.02, abs=0.005)
     assert abs(np.mean(miller)) < 0.04
     assert abs(np.mean(bub)) < 0.04
+
+
+def test_more_cells_than_the_samples_can_fill_are_refused():
+    with pytest.raises(ValueError, match=r"too many for 2000 samples.*fewer bins"):
+        est.histogram_mutual_information(*normal_pair((2000, 4)))
+
+
+def test_outliers_must_not_crowd_the_rest_into_one_bin():
+    x, y = normal_pair(2000)
+    x[0] = 9999
+    with pytest.raises(ValueError, match=r"x has outliers.*1999 of its 2000.*edges"):
+        est.histogram_mutual_information(x, y)
+    with pytest.raises(ValueError, match="x has outliers"):
+        est.histogram_entropy(x, bins=50)
+    rare = y > 2
+    assert est.histogram_mutual_information(rare, rare) == pytest.approx(est.discrete_entropy(rare))
 
 
 def test_edges_of_timestamps_are_exact():

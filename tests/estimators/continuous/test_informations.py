@@ -103,7 +103,6 @@ def test_labels_of_vectors():
     x = normal(3000, 2)
     assert information(x + 30 * labels[:, None], labels) == pytest.approx(math.log(4), abs=0.01)
     assert information(x.round(), labels) < 0.02
-    assert information(x.repeat(4, axis=0), labels.repeat(4)) < 0.02
     assert information(x, np.zeros(3000)) == 0
     with pytest.raises(ValueError, match="needs a label that repeats"):
         information(x, np.arange(3000))

@@ -54,12 +54,17 @@ def as_columns(name: str, values: Any) -> list[np.ndarray]:
     return [array] if array.ndim == 1 else list(array.T)
 
 
-def in_order_of(table: Any, labels: Any) -> Any:
-    """A DataFrame with its columns in this order, if it has just these. Anything else as it is."""
+def in_order_of(name: str, table: Any, labels: Any) -> Any:
+    """A DataFrame with its columns in the order of these labels. Anything else stays as it is."""
     own = getattr(table, "columns", None)
-    if own is None or labels is None or len(set(own)) < len(own) or len(own) != len(labels):
+    if own is None or labels is None or not own.is_unique or set(own).isdisjoint(labels):
         return table
-    return table[list(labels)] if set(own) == set(labels) else table
+    if len(own) != len(labels) or set(own) != set(labels):
+        raise ValueError(
+            f"{name} must have the columns {list(labels)}, got {list(own)}; "
+            "pass .to_numpy() to match them by position"
+        )
+    return table[list(labels)]
 
 
 def check_finite(name: str, array: np.ndarray) -> tuple[float, float]:
@@ -75,9 +80,15 @@ def check_finite(name: str, array: np.ndarray) -> tuple[float, float]:
     raise ValueError(f"{name} spans {lowest} to {highest}, a range that overflows float64")
 
 
-def check_paired(x: Sized, y: Sized) -> None:
-    """Refuse columns of x and y that differ in length."""
-    check_equal({"x": len(x), "y": len(y)}, "number of samples")
+def check_paired(columns: Mapping[str, Sized], *originals: Any) -> None:
+    """Refuse variables that differ in length, or that came as pandas objects of unequal index."""
+    check_equal({name: len(column) for name, column in columns.items()}, "number of samples")
+    indexes = [each.index for each in originals if hasattr(each, "axes")]
+    if not all(index.equals(indexes[0]) for index in indexes[1:]):
+        raise ValueError(
+            f"{' and '.join(columns)} must have the same index; match their rows by label with "
+            ".align(), or by position with .to_numpy()"
+        )
 
 
 def check_equal(sizes: Mapping[str, int], what: str) -> None:

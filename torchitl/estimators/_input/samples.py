@@ -11,6 +11,7 @@ from torchitl.estimators._input.arrays import (
     as_reals,
     check_equal,
     check_finite,
+    check_paired,
     in_order_of,
 )
 from torchitl.estimators._input.times import as_times, common_tick
@@ -29,10 +30,19 @@ def as_scalars(name: str, values: Any) -> np.ndarray:
     return sample
 
 
+def as_paired_samples(x: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Two samples whose i-th points were observed together."""
+    first, second = as_sample("x", x), as_sample("y", y)
+    check_paired({"x": first[0], "y": second[0]}, x, y)
+    return first, second
+
+
 def as_samples_of_one_space(named: Mapping[str, Any]) -> list[np.ndarray]:
     """Samples of one dimension that keep their positions relative to each other."""
     labels = getattr(next(iter(named.values())), "columns", None)
-    columns = {name: as_columns(name, in_order_of(each, labels)) for name, each in named.items()}
+    columns = {
+        name: as_columns(name, in_order_of(name, each, labels)) for name, each in named.items()
+    }
     check_equal({name: len(each) for name, each in columns.items()}, "number of dimensions")
     shifted = [
         as_floats(dict(zip(named, group, strict=True)))

@@ -20,7 +20,9 @@ class Symbols(NamedTuple):
 
     def counts(self) -> np.ndarray:
         """How often each code occurs."""
-        return _count(self.codes, self.size)
+        counts = np.zeros(self.size, np.int64)
+        _count(self.codes, counts)
+        return counts
 
     def part(self, start: int, stop: int) -> "Symbols":
         """A stretch of the sequence."""
@@ -35,7 +37,7 @@ def as_symbols(name: str, values: Any) -> Symbols:
 def as_paired_symbols(x: Any, y: Any) -> tuple[Symbols, Symbols]:
     """Encode two sequences of equal length."""
     first, second = as_symbols("x", x), as_symbols("y", y)
-    check_paired(first.codes, second.codes)
+    check_paired({"x": first.codes, "y": second.codes}, x, y)
     return first, second
 
 
@@ -78,7 +80,8 @@ def join(first: Symbols, *others: Symbols) -> Symbols:
 def contingency(x: Symbols, y: Symbols) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The occupied cells of the table of x against y: their rows, columns and counts."""
     if _fits_table(x.size * y.size, x.codes):
-        table = _count_pairs(x.codes, y.codes, x.size, y.size)
+        table = np.zeros((x.size, y.size), np.int64)
+        _count_pairs(x.codes, y.codes, table)
         rows, columns = table.nonzero()
         return rows, columns, table[rows, columns]
     cells, counts = np.unique(x.codes * y.size + y.codes, return_counts=True)
@@ -148,11 +151,9 @@ def _hash(keys: np.ndarray) -> Symbols:
 
 
 @jit
-def _count(codes: np.ndarray, size: int) -> np.ndarray:
-    counts = np.zeros(size, np.int64)
+def _count(codes: np.ndarray, counts: np.ndarray) -> None:
     for i in range(len(codes)):
         counts[np.uint64(codes[i])] += 1
-    return counts
 
 
 @jit
@@ -167,8 +168,6 @@ def _measure_runs(ordered: np.ndarray, lengths: np.ndarray) -> int:
 
 
 @jit
-def _count_pairs(rows: np.ndarray, columns: np.ndarray, height: int, width: int) -> np.ndarray:
-    table = np.zeros((height, width), np.int64)
+def _count_pairs(rows: np.ndarray, columns: np.ndarray, table: np.ndarray) -> None:
     for i in range(len(rows)):
         table[np.uint64(rows[i]), np.uint64(columns[i])] += 1
-    return table

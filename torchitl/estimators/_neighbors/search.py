@@ -1,6 +1,7 @@
 """Distances and counts among neighbours: by a sort in one dimension, and by a tree in more."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from torchitl._core.threads import split, thread_count, thread_map
 from torchitl.estimators._neighbors.tree import Tree, build_tree, count_in_cubes, nearest
 
 _NANOSECONDS_PER_QUERY = 200
+_SLAB_SECONDS = 0.05
+_SLAB_COORDINATES = 2**27  # that brute force compares in about that time
 _BATCH = 64  # binary searches in step with each other, so that their loads overlap
 
 
@@ -20,7 +23,14 @@ def neighbor_distances(sample: np.ndarray, k: int, *, chebyshev: bool = False) -
         distances[order] = sorted_neighbor_distances(sample[0, order], k)
     else:
         tree = build_tree(sample)
-        distances[tree.order] = _query(tree, sample, tree.order, k + 1, chebyshev)
+        distances[tree.order] = _query(tree, sample, tree.order, k + 1, chebyshev=chebyshev)
+    return distances
+
+
+def sorted_neighbor_distances(ordered: np.ndarray, k: int) -> np.ndarray:
+    """`neighbor_distances` of a sorted array."""
+    distances = np.full(len(ordered), np.inf)
+    _reach_over_runs(ordered, k, distances)
     return distances
 
 
@@ -34,43 +44,62 @@ def count_within(sample: np.ndarray, radii: np.ndarray, at: np.ndarray | None = 
 
     The points are `at`, or else the samples themselves.
     """
-    centers = sample if at is None else at
+    centers, counts = sample if at is None else at, np.empty(len(radii), np.int64)
     if len(sample) == 1:
         ordered = np.sort(sample[0])
-        return _in_threads(
-            lambda part: _count_in_intervals(ordered, centers[0, part], radii[part]), len(radii)
+        _in_threads(
+            lambda part: _count_in_intervals(ordered, centers[0, part], radii[part], counts[part]),
+            slice(0, len(radii)),
         )
+        return counts
     tree = build_tree(sample)
     # Queries that are near each other find the same nodes in the cache.
     order = tree.order if at is None else np.argsort(at[0])
-    counts = np.empty(len(radii), np.int64)
-    counts[order] = _in_threads(
-        lambda part: count_in_cubes(tree, centers.take(order[part], axis=1), radii[order[part]]),
-        len(radii),
-    )
+
+    def count(part: slice) -> None:
+        count_in_cubes(tree, centers.take(order[part], axis=1), radii[order[part]], counts[part])
+
+    for slab in slabs(len(order), tree):
+        _in_threads(count, slab)
+    counts[order] = counts.copy()
     return counts
 
 
+def slabs(queries: int, tree: Tree) -> Iterator[slice]:
+    """Runs of queries that each take a moment. Python sees Ctrl-C only between compiled calls."""
+    start, length = 0, max(1, _SLAB_COORDINATES // tree.leaves.size)
+    while start < queries:
+        began = time.perf_counter()
+        yield slice(start, start := min(queries, start + length))
+        quick = time.perf_counter() - began < _SLAB_SECONDS
+        length = 2 * length if quick else max(1, length // 2)
+
+
 def _query(
-    tree: Tree, queries: np.ndarray, order: np.ndarray, k: int, chebyshev: bool
+    tree: Tree, queries: np.ndarray, order: np.ndarray, k: int, *, chebyshev: bool
 ) -> np.ndarray:
     """The distances to the k-th nearest point, for the queries taken in this order."""
-    found = _in_threads(
-        lambda part: nearest(tree, queries.take(order[part], axis=1), k, chebyshev, None)[0],
-        len(order),
-    )
+    found = np.empty(len(order))
+
+    def search(part: slice) -> None:
+        nearest(tree, queries.take(order[part], axis=1), k, chebyshev, None, found[part])
+
+    for slab in slabs(len(order), tree):
+        _in_threads(search, slab, _NANOSECONDS_PER_QUERY * len(queries) ** 2 / 4)
     return found if chebyshev else np.sqrt(found)
 
 
-def _in_threads(answer: Callable[[slice], np.ndarray], queries: int) -> np.ndarray:
-    threads = thread_count(queries * _NANOSECONDS_PER_QUERY)
-    return np.concatenate(thread_map(answer, split(queries, threads)))
+def _in_threads(
+    work: Callable[[slice], None], slab: slice, nanoseconds: float = _NANOSECONDS_PER_QUERY
+) -> None:
+    start, length = slab.start, slab.stop - slab.start
+    parts = split(length, thread_count(length * nanoseconds))
+    thread_map(work, [slice(start + part.start, start + part.stop) for part in parts])
 
 
 @jit
-def sorted_neighbor_distances(ordered: np.ndarray, k: int) -> np.ndarray:
-    """`neighbor_distances` of a sorted array: the least reach over the runs of k + 1 values."""
-    distances = np.full(len(ordered), np.inf)
+def _reach_over_runs(ordered: np.ndarray, k: int, distances: np.ndarray) -> None:
+    """Lower each distance to the least that covers a run of k + 1 values around its own."""
     runs = len(ordered) - k
     for block in range(0, runs, 2048):  # stays in the cache for all k + 1 passes
         firsts, lasts = ordered[block : min(runs, block + 2048)], ordered[block + k :]
@@ -78,12 +107,12 @@ def sorted_neighbor_distances(ordered: np.ndarray, k: int) -> np.ndarray:
             values, least = ordered[block + place :], distances[block + place :]
             for i in range(len(firsts)):
                 least[i] = min(least[i], max(values[i] - firsts[i], lasts[i] - values[i]))
-    return distances
 
 
 @jit
-def _count_in_intervals(ordered: np.ndarray, centers: np.ndarray, radii: np.ndarray) -> np.ndarray:
-    counts = np.empty(len(centers), np.int64)
+def _count_in_intervals(
+    ordered: np.ndarray, centers: np.ndarray, radii: np.ndarray, counts: np.ndarray
+) -> None:
     lows, highs = np.empty(_BATCH, np.uint64), np.empty(_BATCH, np.uint64)
     for start in range(0, len(centers), _BATCH):
         middles, reaches = centers[start : start + _BATCH], radii[start : start + _BATCH]
@@ -98,4 +127,3 @@ def _count_in_intervals(ordered: np.ndarray, centers: np.ndarray, radii: np.ndar
                 highs[i] += stride * np.uint64(probes[highs[i]] - middles[i] < reaches[i])
         for i in range(len(middles)):
             counts[start + i] = max(highs[i], lows[i]) - lows[i]
-    return counts

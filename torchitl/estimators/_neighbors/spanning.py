@@ -3,6 +3,7 @@
 import numpy as np
 
 from torchitl._core.jit import jit, jit_helper
+from torchitl.estimators._neighbors.search import slabs
 from torchitl.estimators._neighbors.tree import Groups, build_tree, nearest
 
 
@@ -18,11 +19,17 @@ def spanning_tree(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     neighbors, distances = np.full(size, -1), np.zeros(size)
     edges, found = np.empty((2, size - 1), np.int64), 0
     while found < size - 1:
-        records = _keep_valid_neighbors(parts, neighbors, distances)
-        open_ = np.flatnonzero((neighbors < 0) & (distances < records[parts]))
-        groups = Groups(parts[open_], parts, _pure_nodes(tree.spans, parts), records)
-        bounds, neighbors[open_] = nearest(tree, points.take(open_, axis=1), 1, False, groups)
-        distances[open_] = np.maximum(distances[open_], bounds)
+        records, owners = np.full(size, np.inf), np.empty(len(tree.spans), np.int64)
+        _keep_valid_neighbors(parts, neighbors, distances, records)
+        _find_owners(tree.spans, parts, owners)
+        unknown = np.flatnonzero((neighbors < 0) & (distances < records[parts]))
+        for slab in slabs(len(unknown), tree):
+            asked = unknown[slab]
+            groups = Groups(parts[asked], parts, owners, records, neighbors[asked])
+            bounds = np.empty(len(asked))
+            nearest(tree, points.take(asked, axis=1), 1, False, groups, bounds)
+            neighbors[asked] = groups.neighbors
+            distances[asked] = np.maximum(distances[asked], bounds)
         found = _link_parts(parts, neighbors, distances, records, edges, found)
     lengths = np.linalg.norm(points[:, edges[0]] - points[:, edges[1]], axis=0)
     return tree.order[edges], lengths
@@ -30,22 +37,19 @@ def spanning_tree(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @jit
 def _keep_valid_neighbors(
-    parts: np.ndarray, neighbors: np.ndarray, distances: np.ndarray
-) -> np.ndarray:
-    """Forget neighbours that joined their point's part. Returns each part's shortest way out."""
-    records = np.full(len(parts), np.inf)
+    parts: np.ndarray, neighbors: np.ndarray, distances: np.ndarray, records: np.ndarray
+) -> None:
+    """Forget neighbours that joined their point's part, and record each part's shortest way out."""
     for i in range(len(parts)):
         if neighbors[i] < 0 or parts[neighbors[i]] == parts[i]:
             neighbors[i] = -1
         else:
             records[parts[i]] = min(records[parts[i]], distances[i])
-    return records
 
 
 @jit
-def _pure_nodes(spans: np.ndarray, parts: np.ndarray) -> np.ndarray:
-    """The part that holds all of a node's points, or -1."""
-    owners = np.empty(len(spans), np.int64)
+def _find_owners(spans: np.ndarray, parts: np.ndarray, owners: np.ndarray) -> None:
+    """Fill in the part that holds all of a node's points, or -1."""
     for node in range(len(spans) - 1, 0, -1):
         if 2 * node < len(spans):
             owners[node] = owners[2 * node] if owners[2 * node] == owners[2 * node + 1] else -1
@@ -55,7 +59,6 @@ def _pure_nodes(spans: np.ndarray, parts: np.ndarray) -> np.ndarray:
         for j in range(spans[node, 0], spans[node, 1]):
             if parts[j] != owners[node]:
                 owners[node] = -1
-    return owners
 
 
 @jit

@@ -3,6 +3,9 @@
 SciPy's tree takes twice as long for their queries, and cannot search for a spanning tree. Node 1
 holds all points, and the nodes 2n and 2n + 1 hold the halves of node n. All leaves are full but
 the last ones, which are padded with points at infinity. Euclidean distances stay squared here.
+
+Compiled functions fill arrays that they are given. Returning a new one runs Python code, in which
+numba turns a pending Ctrl-C into a `SystemError`.
 """
 
 from typing import Any, NamedTuple
@@ -36,24 +39,30 @@ class Groups(NamedTuple):
     of_points: np.ndarray
     of_nodes: np.ndarray  # -1 where a node holds several groups
     records: np.ndarray  # each group's shortest distance yet; a query gives up there
+    neighbors: np.ndarray  # filled in: each query's nearest point, unless it gave up
 
 
 def build_tree(sample: np.ndarray) -> Tree:
     """The tree of a `(d, N)` sample."""
-    order, spans, axes = _split_nodes(sample)
-    leaves, boxes = _bound_nodes(sample, order, spans)
-    return Tree(leaves, order, spans, boxes, axes)
+    (dimensions, size), leaves = sample.shape, -(-sample.shape[1] // _LEAF)
+    nodes = 2 << (leaves - 1).bit_length()
+    tree = Tree(
+        leaves=np.full((leaves, dimensions, _LEAF), np.inf),
+        order=np.arange(size),
+        spans=np.zeros((nodes, 2), np.int64),
+        boxes=np.empty((nodes, dimensions, 2)),
+        axes=np.zeros(nodes // 2, np.int64),
+    )
+    _split_nodes(sample, tree)
+    _bound_nodes(sample, tree)
+    return tree
 
 
 @jit
-def _split_nodes(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    size, leaves = sample.shape[1], 1
-    while leaves * _LEAF < size:
-        leaves *= 2
-    order, keys = np.arange(size), np.empty(size)
-    spans, axes = np.zeros((2 * leaves, 2), np.int64), np.zeros(leaves, np.int64)
-    spans[1, 1] = size
-    for node in range(1, leaves):
+def _split_nodes(sample: np.ndarray, tree: Tree) -> None:
+    _, order, spans, _, axes = tree
+    keys, spans[1, 1] = np.empty(len(order)), len(order)
+    for node in range(1, len(axes)):
         start, stop = spans[node, 0], spans[node, 1]
         middle = min(stop, start + (stop - start + 2 * _LEAF - 1) // (2 * _LEAF) * _LEAF)
         spans[2 * node, 0], spans[2 * node, 1] = start, middle
@@ -68,7 +77,6 @@ def _split_nodes(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray
         for j in range(start, stop):
             keys[np.uint64(j)] = sample[axes[node], np.uint64(order[np.uint64(j)])]
         _select(keys, order, start, middle, stop)
-    return order, spans, axes
 
 
 @jit_helper
@@ -100,11 +108,8 @@ def _partition(keys: np.ndarray, order: np.ndarray, start: int, stop: int, pivot
 
 
 @jit
-def _bound_nodes(
-    sample: np.ndarray, order: np.ndarray, spans: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    leaves = np.full((-(-len(order) // _LEAF), len(sample), _LEAF), np.inf)
-    boxes = np.empty((len(spans), len(sample), 2))
+def _bound_nodes(sample: np.ndarray, tree: Tree) -> None:
+    leaves, order, spans, boxes, _ = tree
     for node in range(len(spans) - 1, 0, -1):
         for axis in range(len(sample)):
             low, high = np.inf, -np.inf
@@ -116,7 +121,6 @@ def _bound_nodes(
                     value = leaves[j // _LEAF, axis, j % _LEAF] = sample[axis, order[j]]
                     low, high = min(low, value), max(high, value)
             boxes[node, axis, 0], boxes[node, axis, 1] = low, high
-    return leaves, boxes
 
 
 @jit_helper
@@ -191,18 +195,18 @@ def _admit(best: np.ndarray, distance: float) -> None:
 
 @jit
 def nearest(
-    tree: Tree, queries: np.ndarray, k: int, chebyshev: bool, groups: Groups | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The distance from each of the `(d, M)` queries to its k-th nearest point.
-
-    With `groups`, k is 1 and the second result is that point, or -1 if the query gave up.
-    """
+    tree: Tree,
+    queries: np.ndarray,
+    k: int,
+    chebyshev: bool,
+    groups: Groups | None,
+    distances: np.ndarray,
+) -> None:
+    """Fill in the distance from each of the `(d, M)` queries to its k-th nearest point."""
     leaves, _, spans, boxes, axes = tree
-    count = queries.shape[1]
-    distances, neighbors = np.empty(count), np.full(count, -1)
     best, measured = np.empty(k), np.empty(_LEAF)
     stack, home = np.empty(_STACK, np.uint64), _ONE
-    for i in range(count):
+    for i in range(len(distances)):
         # Queries come in tree order, so most lie in the leaf of the one before.
         if _distance_to_box(boxes, home, queries, i, chebyshev) > 0:
             home = _ONE
@@ -238,18 +242,16 @@ def nearest(
                     point, group = start + np.int64(j), groups.of_queries[i]
                     if distance >= best[0] or groups.of_points[point] == group:
                         continue
-                    neighbors[i], groups.records[group] = point, distance
+                    groups.neighbors[i], groups.records[group] = point, distance
                 _admit(best, distance)
             bound = best[k - 1]
         distances[i] = bound
-    return distances, neighbors
 
 
 @jit
-def count_in_cubes(tree: Tree, centers: np.ndarray, radii: np.ndarray) -> np.ndarray:
-    """How many points are nearer than its radius to each centre, in every coordinate."""
+def count_in_cubes(tree: Tree, centers: np.ndarray, radii: np.ndarray, counts: np.ndarray) -> None:
+    """Fill in how many points are nearer than its radius to each centre, in every coordinate."""
     leaves, _, spans, boxes, _ = tree
-    counts = np.zeros(len(radii), np.int64)
     measured, stack = np.empty(_LEAF), np.empty(_STACK, np.uint64)
     for i in range(len(radii)):
         stack[0], depth, count, radius = 1, 1, 0, radii[i]
@@ -274,4 +276,3 @@ def count_in_cubes(tree: Tree, centers: np.ndarray, radii: np.ndarray) -> np.nda
                 for j in range(leaves.shape[2]):
                     count += measured[j] < radius
         counts[i] = count
-    return counts

@@ -7,15 +7,18 @@ import math
 
 import numpy as np
 
-from torchitl.estimators._input.copies import drop_copies
-from torchitl.estimators._input.levels import count_ties, levels_of, merge_roundoff
-from torchitl.estimators._input.ties import exact_offset, spread_ties
-from torchitl.estimators.continuous._ranks import column_ranks, normal_scores
+from torchitl.estimators.continuous._ties import (
+    has_ties,
+    levels_of,
+    near_zero,
+    normal_scores,
+    spread_ties,
+    untied_ranks,
+)
 
 # In interquartile ranges, the deviation of normal data is 0.74 and that of Laplace data 1.02.
 _HEAVY_TAILED = 1.25
 _WIDEST_SPAN = 1e150  # in interquartile ranges; squared distances must not overflow
-_FEW_TIES = 0.01
 _CLUSTERED = 3  # how much wider than its bulk a sample's interquartile range may be
 _COLLINEAR = 0.01  # the least variance in any direction, with each coordinate's at 1
 _OUTLIER = 10  # at unit scale; a sample further out would fake a correlation
@@ -36,17 +39,19 @@ def standardize(sample: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
                 f"the samples run from {ordered[0]} to {ordered[-1]}, over {_WIDEST_SPAN} times "
                 "their typical spread; take logarithms or remove the outliers"
             )
-        points[axis] = _untie(column, ordered, seed, axis) / scale
+        if has_ties(ordered):
+            column = spread_ties(column, seed, axis, scalar=len(sample) == 1)
+        points[axis] = near_zero(column) / scale
         log_volume += math.log(scale)
     return points, log_volume
 
 
 def whiten(sample: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
-    """As `standardize`, but copies are dropped, and nearly collinear coordinates pulled apart.
+    """As `standardize`, and nearly collinear coordinates are pulled apart.
 
     The lost entropy is `-inf` if one coordinate is a linear function of the others.
     """
-    points, log_volume = standardize(drop_copies(sample), seed)
+    points, log_volume = standardize(sample, seed)
     if len(points) == 1:
         return points, log_volume
     probes = points[:, :: 1 + points.shape[1] // _PROBES]
@@ -67,25 +72,20 @@ def whiten(sample: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
 
 
 def tame(sample: np.ndarray, seed: int) -> np.ndarray:
-    """As `standardize`, but heavy tails and many ties give way to normal scores.
+    """Each coordinate at unit scale, or as its normal scores if it has ties or heavy tails.
 
     That changes an entropy, but not a mutual information.
     """
     points = np.empty_like(sample)
     for axis, column in enumerate(sample):
         ordered = np.sort(column)
-        scale, heavy_tailed = _scale(ordered)
-        if heavy_tailed or count_ties(ordered) > _FEW_TIES * len(column):
-            points[axis] = normal_scores(column_ranks(column, seed, axis))
-        else:
-            points[axis] = _untie(column, ordered, seed, axis) / scale
+        scale, by_ranks = (1.0, True) if has_ties(ordered) else _scale(ordered)
+        points[axis] = (
+            normal_scores(untied_ranks(column, seed, axis))
+            if by_ranks
+            else near_zero(column) / scale
+        )
     return points
-
-
-def _untie(column: np.ndarray, ordered: np.ndarray, seed: int, stream: int) -> np.ndarray:
-    if count_ties(ordered):
-        return spread_ties(column, seed, stream)
-    return column - exact_offset(ordered[[0, -1]])
 
 
 def _scale(ordered: np.ndarray) -> tuple[float, bool]:
@@ -93,7 +93,7 @@ def _scale(ordered: np.ndarray) -> tuple[float, bool]:
 
     Quartiles count each value once, which keeps a mass of zeros from collapsing their range.
     """
-    levels = merge_roundoff(*levels_of(ordered))[0] if count_ties(ordered) else ordered
+    levels = levels_of(ordered)[0] if has_ties(ordered) else ordered
     quartile_range = float(levels[3 * len(levels) // 4] - levels[len(levels) // 4])
     occupied = _occupied_range(levels)
     bulk = quartile_range if quartile_range < _CLUSTERED * occupied else occupied

@@ -4,10 +4,9 @@ import math
 
 import numpy as np
 
-from torchitl.estimators._input.arguments import as_fewer_than
-from torchitl.estimators._input.ties import sorted_without_ties
 from torchitl.estimators._neighbors.search import neighbor_distances, sorted_neighbor_distances
 from torchitl.estimators.continuous._scales import whiten
+from torchitl.estimators.continuous._ties import sorted_without_ties
 
 
 def log_lengths(lengths: np.ndarray, sample: np.ndarray) -> np.ndarray:
@@ -27,11 +26,11 @@ def log_ball_volumes(radii: np.ndarray, sample: np.ndarray, log_scale: float = 0
 
 
 def log_neighbor_volumes(sample: np.ndarray, k: int, seed: int) -> np.ndarray:
-    """Log of the volume around each distinct sample that reaches its k-th neighbour."""
+    """Log of the volume around each sample that reaches its k-th neighbour."""
     if len(sample) == 1:
         points, log_scale = sorted_without_ties(sample[0], seed)[None], 0.0
-        distances = sorted_neighbor_distances(points[0], as_fewer_than("k", k, points.size))
+        distances = sorted_neighbor_distances(points[0], k)
     else:
         points, log_scale = whiten(sample, seed)
-        distances = neighbor_distances(points, as_fewer_than("k", k, points.shape[1]))
+        distances = neighbor_distances(points, k)
     return log_ball_volumes(distances, points, log_scale)

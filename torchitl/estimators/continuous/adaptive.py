@@ -15,9 +15,8 @@ from torchitl.estimators._input.arguments import (
     nats_per_unit,
     require,
 )
-from torchitl.estimators._input.samples import as_sample
-from torchitl.estimators.continuous._pairs import joint_sample
-from torchitl.estimators.continuous._ranks import normal_scores, ranks
+from torchitl.estimators._input.samples import as_paired_samples, varying
+from torchitl.estimators.continuous._ties import normal_scores, ranks
 
 _FEWEST_TO_CUT = 8
 # What a cut's χ² must exceed the threshold by to justify the cuts above it. The tail of χ² falls
@@ -69,19 +68,20 @@ def adaptive_mutual_information(
     unit, seed = nats_per_unit(base), as_seed(seed)
     threshold = special.chdtri(3, as_fraction("significance", significance))
     check_choice("partition", partition, None, "ranks", "kmeans")
-    first, second = as_sample("x", x), as_sample("y", y)
+    first, second = as_paired_samples(x, y)
     scalars = len(first) == len(second) == 1
     if partition == "ranks" and not scalars:
         raise ValueError(
             f"partition='ranks' needs scalars, got x of shape {first.T.shape} and y of shape "
             f"{second.T.shape}; use partition='kmeans'"
         )
-    if (joint := joint_sample(first, second)) is None:
+    first, second = first[varying(first)], second[varying(second)]
+    if not (len(first) and len(second)):
         return 0.0
-    places = ranks(joint.sample, seed)
+    places = ranks(np.concatenate([first, second]), seed)
     halvers = [
         _by_ranks(part[0]) if len(part) == 1 and partition != "kmeans" else _by_kmeans(part, seed)
-        for part in np.split(places, [joint.width])
+        for part in np.split(places, [len(first)])
     ]
     size = places.shape[1]
     return max(0.0, _prune(_cut_all(halvers, size), threshold)) / size / unit

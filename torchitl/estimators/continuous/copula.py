@@ -13,11 +13,11 @@ from torchitl.estimators._input.arguments import (
     generator,
     nats_per_unit,
 )
-from torchitl.estimators._input.samples import as_scalars
+from torchitl.estimators._input.arrays import check_paired
+from torchitl.estimators._input.samples import as_scalars, varying
 from torchitl.estimators._means import log_power_mean
 from torchitl.estimators._neighbors.search import neighbor_distances
-from torchitl.estimators.continuous._pairs import joint_sample
-from torchitl.estimators.continuous._ranks import ranks
+from torchitl.estimators.continuous._ties import ranks
 
 _REFERENCE_POINTS = 2**17  # of independent ranks, simulated once for each N
 
@@ -44,13 +44,14 @@ def copula_mutual_information(
     0.5
     """
     unit, power, seed = nats_per_unit(base), 1 - as_fraction("alpha", alpha), as_seed(seed)
-    first = as_scalars("x", x)
-    k = as_fewer_than("k", k, first.shape[1])
-    if (joint := joint_sample(first, as_scalars("y", y))) is None:
+    first, second = as_scalars("x", x)[0], as_scalars("y", y)[0]
+    check_paired({"x": first, "y": second}, x, y)
+    size, pairs = len(first), np.stack([first, second])
+    k = as_fewer_than("k", k, size)
+    if not varying(pairs).all():
         return 0.0
-    size = joint.sample.shape[1]
-    log_areas = _log_rank_areas(ranks(joint.sample, seed), as_fewer_than("k", k, size))
-    observed = log_power_mean(log_areas, power)
+    log_areas = _log_rank_areas(ranks(pairs, seed), k)
+    observed = log_power_mean(log_areas, power=power)
     return max(0.0, _independent_rank_area(size, k, power) - observed) / unit
 
 
@@ -69,4 +70,4 @@ def _independent_rank_area(size: int, k: int, power: float) -> float:
         _log_rank_areas(np.stack([np.arange(size), random.permutation(size)]), k)
         for _ in range(min(256, math.ceil(_REFERENCE_POINTS / size)))
     ]
-    return log_power_mean(np.concatenate(logs), power)
+    return log_power_mean(np.concatenate(logs), power=power)

@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 
 from torchitl.estimators._input.arguments import as_fraction, as_seed, generator, nats_per_unit
-from torchitl.estimators._input.copies import drop_copies
 from torchitl.estimators._input.samples import as_samples_of_one_space, varying
-from torchitl.estimators._input.ties import pool
 from torchitl.estimators._means import log_power_mean
 from torchitl.estimators._neighbors.search import distances_to
 from torchitl.estimators._neighbors.spanning import spanning_tree
@@ -45,13 +43,14 @@ def mst_divergence(
     """
     unit, seed = nats_per_unit(base), as_seed(seed)
     power = None if alpha is None else 1 - as_fraction("alpha", alpha)
-    first, second = map(drop_copies, as_samples_of_one_space({"x": x, "y": y}))
+    first, second = as_samples_of_one_space({"x": x, "y": y})
     n, m = first.shape[1], second.shape[1]
     if power is not None and min(n, m) < _DENSITY_NEIGHBOR:
         raise ValueError(f"x and y need {_DENSITY_NEIGHBOR} samples each, got {n} and {m}")
-    pooled = pool(first, second, seed)
+    pooled = np.concatenate([first, second], axis=1)
     if not (kept := varying(pooled)).any():
         return 0.0
+    # Spread as one sample, the values of x and y mix even if they were rounded differently.
     points, _ = standardize(pooled[kept], seed)
     if power is not None:
         shuffled = points.take(generator(seed, len(points)).permutation(n + m), axis=1)
@@ -69,4 +68,4 @@ def _renyi_divergence(x: np.ndarray, y: np.ndarray, power: float) -> float:
     ends, lengths = spanning_tree(x)
     radii = distances_to(y, (x[:, ends[0]] + x[:, ends[1]]) / 2, _DENSITY_NEIGHBOR)
     log_densities = -log_ball_volumes(radii, y)
-    return -log_power_mean(log_ball_volumes(lengths, x) + log_densities, power)
+    return -log_power_mean(log_ball_volumes(lengths, x) + log_densities, power=power)

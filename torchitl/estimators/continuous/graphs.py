@@ -21,6 +21,7 @@ from torchitl.estimators._means import log_power_mean
 from torchitl.estimators._neighbors.search import neighbor_distances
 from torchitl.estimators._neighbors.spanning import spanning_tree
 from torchitl.estimators.continuous._scales import whiten
+from torchitl.estimators.continuous._ties import dither
 from torchitl.estimators.continuous._volumes import log_ball_volumes, log_neighbor_volumes
 
 _REFERENCE_POINTS = 2**15  # leaves a simulated constant about 0.003 nats of noise
@@ -32,6 +33,7 @@ def graph_entropy(
     alpha: float,
     graph: Literal["knn", "mst"] = "knn",
     k: int = 3,
+    resolution: Any = None,
     base: float = math.e,
     seed: int = 0,
 ) -> float:
@@ -46,6 +48,8 @@ def graph_entropy(
         alpha: Rényi's order, strictly between 0 and 1.
         graph: `"knn"` joins each sample to its k-th neighbour; `"mst"` is the spanning tree.
         k: Which neighbour, for `"knn"`.
+        resolution: The step that x was rounded to, or one a coordinate. By default it is read
+            from the tied values.
         base: Base of the logarithm; 2 gives bits.
         seed: For spreading tied values.
 
@@ -55,7 +59,7 @@ def graph_entropy(
     """
     unit, power, seed = nats_per_unit(base), 1 - as_fraction("alpha", alpha), as_seed(seed)
     check_choice("graph", graph, "knn", "mst")
-    sample = as_sample("x", x)
+    sample = dither(as_sample("x", x), resolution, seed)
     k = as_fewer_than("k", k, sample.shape[1]) if graph == "knn" else as_integer("k", k)
     if not varying(sample).all():
         return -math.inf
@@ -75,13 +79,13 @@ def _log_moment(k: int, power: float) -> float:
 
 def _neighbor_entropy(log_volumes: np.ndarray, k: int, power: float) -> float:
     log_size = float(digamma(len(log_volumes) + power / 2))  # log N, to the next order
-    return log_power_mean(log_volumes, power) + log_size - _log_moment(k, power)
+    return log_power_mean(log_volumes, power=power) + log_size - _log_moment(k, power)
 
 
 def _tree_entropy(log_volumes: np.ndarray, dimensions: int, power: float) -> float:
     edges, balls = _uniform_log_volumes(dimensions)
     # The cube's walls lengthen the edges of both graphs alike, and so cancel in the ratio.
-    log_ratio = log_power_mean(edges, power) - log_power_mean(balls, power)
+    log_ratio = log_power_mean(edges, power=power) - log_power_mean(balls, power=power)
     return _neighbor_entropy(log_volumes, 2, power) - log_ratio
 
 

@@ -8,10 +8,9 @@ import numpy as np
 from torchitl._core.jit import jit
 from torchitl.estimators._input.arguments import as_integer, as_seed, nats_per_unit
 from torchitl.estimators._input.arrays import as_array, as_columns, check_paired
-from torchitl.estimators._input.levels import count_ties
 from torchitl.estimators._input.samples import as_floats
 from torchitl.estimators._input.symbols import Symbols, join
-from torchitl.estimators._input.ties import spread_ties
+from torchitl.estimators.continuous._ties import dither, spread_ties
 from torchitl.estimators.discrete._counts import (
     Correction,
     check_correction,
@@ -21,18 +20,26 @@ from torchitl.estimators.discrete._counts import (
 
 _MOST_BINS = 10**7  # in one coordinate
 _ON_EDGE = 1e-9  # of a bin: rounded data sits on the edges, and must stay there in any units
+_CROWDED = 0.9  # of the samples, in one bin
 _TIE_PROBES = 4096  # values that are searched for ties; rarer ties cannot upset a histogram
 
 
 class _Axis(NamedTuple):
     """One coordinate's values, and either a number of equal bins or their edges."""
 
+    name: str
     values: np.ndarray
     bins: int | np.ndarray
 
 
 def histogram_entropy(
-    x: Any, *, bins: Any, correction: Correction = None, base: float = math.e, seed: int = 0
+    x: Any,
+    *,
+    bins: Any,
+    correction: Correction = None,
+    resolution: Any = None,
+    base: float = math.e,
+    seed: int = 0,
 ) -> float:
     """Entropy of the histogram's density: `-Σ p log(p / v)`, over cells of share p and volume v.
 
@@ -41,6 +48,8 @@ def histogram_entropy(
         bins: A number of equal bins over each coordinate's range, an array of edges that cover
             the data, or a list of d of either. Ties are spread unless edges are given.
         correction: `"miller"`, `"harris"` or `"bub"`, as in `entropy_from_counts`.
+        resolution: The step that x was rounded to, or one a coordinate. By default it is read
+            from the tied values.
         base: Base of the logarithm; 2 gives bits.
         seed: For spreading tied values.
 
@@ -49,13 +58,19 @@ def histogram_entropy(
     """
     unit, seed = nats_per_unit(base), as_seed(seed)
     check_correction(correction)
+    axes = _axes({"x": as_columns("x", x)}, bins)
+    if resolution is not None:
+        if not all(isinstance(axis.bins, int) for axis in axes):
+            raise ValueError("resolution needs a number of bins; with edges, x is taken as it is")
+        sample = dither(np.stack([axis.values for axis in axes]), resolution, seed)
+        axes = [axis._replace(values=values) for axis, values in zip(axes, sample, strict=True)]
     binned, log_volume = [], 0.0
-    for stream, (values, grid) in enumerate(_axes({"x": as_columns("x", x)}, bins)):
+    for index, (name, values, grid) in enumerate(axes):
         if values[0] == values[-1] and values.min() == values.max():
             return -math.inf
         if isinstance(grid, int) and _is_coarse(values, grid):
-            values = spread_ties(values, seed, stream)
-        symbols, log_width = _discretize(_Axis(values, grid))
+            values = spread_ties(values, seed, index, scalar=len(axes) == 1)
+        symbols, log_width = _discretize(_Axis(name, values, grid))
         log_volume += log_width
         binned.append(symbols)
     cells = math.prod(float(symbols.size) for symbols in binned)
@@ -68,7 +83,7 @@ def histogram_mutual_information(
     """Mutual information of the bins that x and y fall in: `H(X) + H(Y) - H(X, Y)`.
 
     A bin includes its lower edge, and the last also its upper. Without a correction, independent
-    data gives about `(bins - 1)² / 2N`.
+    data gives about `(bins - 1)² / 2N`. Bins so many that this would pass 0.5 nats are refused.
 
     Args:
         x: Samples, `(N,)` or `(N, d)`.
@@ -84,10 +99,18 @@ def histogram_mutual_information(
     unit = nats_per_unit(base)
     check_correction(correction)
     columns = {"x": as_columns("x", x), "y": as_columns("y", y)}
-    check_paired(columns["x"][0], columns["y"][0])
+    check_paired({name: each[0] for name, each in columns.items()}, x, y)
     binned = [_discretize(axis)[0] for axis in _axes(columns, bins)]
     width = len(columns["x"])
-    return table_information(join(*binned[:width]), join(*binned[width:]), correction) / unit
+    first, second = join(*binned[:width]), join(*binned[width:])
+    if first.size * second.size > (size := len(first.codes)):
+        of_x, of_y = (np.count_nonzero(each.counts()) for each in (first, second))
+        if (of_x - 1) * (of_y - 1) > size:
+            raise ValueError(
+                f"x and y fill {of_x} and {of_y} bins, too many for {size} samples: independent "
+                "data would look dependent; pass fewer bins, or use knn_mutual_information"
+            )
+    return table_information(first, second, correction) / unit
 
 
 def _axes(variables: dict[str, list[np.ndarray]], bins: Any) -> list[_Axis]:
@@ -112,7 +135,7 @@ def _are_edges(bins: Any, coordinates: int) -> bool:
 def _axis(name: str, column: np.ndarray, bins: Any) -> _Axis:
     if _is_number(bins):
         count = as_integer("bins", bins, most=_MOST_BINS)
-        return _Axis(np.ascontiguousarray(as_floats({name: column})[0]), count)
+        return _Axis(name, np.ascontiguousarray(as_floats({name: column})[0]), count)
     given = as_array("bins", bins)
     values, edges = as_floats({name: column, "bins": given})
     if edges.ndim != 1 or len(edges) < 2 or (np.diff(edges) <= 0).any():
@@ -122,32 +145,47 @@ def _axis(name: str, column: np.ndarray, bins: Any) -> _Axis:
             f"bins must cover {name}, which runs from {column.min()} to {column.max()}, "
             f"got edges from {given[0]} to {given[-1]}"
         )
-    return _Axis(values, edges)
+    return _Axis(name, values, edges)
 
 
 def _is_coarse(values: np.ndarray, bins: int) -> bool:
     """Whether values repeat often enough to fill some bins at their neighbours' cost."""
     stride = max(1, len(values) // max(_TIE_PROBES, 16 * bins))
     probes = np.sort(values[::stride])
-    return count_ties(probes) > len(probes) / 200
+    return np.count_nonzero(probes[1:] == probes[:-1]) > len(probes) / 200
 
 
 def _discretize(axis: _Axis) -> tuple[Symbols, float]:
     """Each value's bin, and the mean log of that bin's width. The last bin is closed."""
-    values, bins = axis
+    name, values, bins = axis
     if isinstance(bins, int):
-        codes, log_width = _equal_bins(values, bins)
+        codes, counts = np.zeros(len(values), np.int64), np.zeros(bins, np.int64)
+        log_width = _equal_bins(values, codes, counts)
+        if bins > 2 and counts.max() > _CROWDED * len(values):
+            _check_one_value(name, values[codes == counts.argmax()], len(values))
         return Symbols(codes, bins), log_width
     symbols = Symbols(np.searchsorted(bins[1:-1], values, "right"), len(bins) - 1)
     return symbols, float(symbols.counts() @ np.log(np.diff(bins))) / len(values)
 
 
+def _check_one_value(name: str, crowd: np.ndarray, size: int) -> None:
+    """A bin may hold nearly all samples if they are one value, but must not hide their spread."""
+    if np.mean(crowd == np.median(crowd)) < _CROWDED:
+        raise ValueError(
+            f"{name} has outliers or heavy tails, which leave {len(crowd)} of its {size} samples "
+            "in one of the equal bins; pass edges as bins, or use a neighbour estimator"
+        )
+
+
 @jit
-def _equal_bins(values: np.ndarray, bins: int) -> tuple[np.ndarray, float]:
+def _equal_bins(values: np.ndarray, codes: np.ndarray, counts: np.ndarray) -> float:
+    """Fill in each value's bin and each bin's count, and return the log of the bins' width."""
     lowest = highest = values[0]
     for value in values:
         lowest, highest = min(lowest, value), max(highest, value)
-    span, codes = highest - lowest, np.zeros(len(values), np.int64)
+    span, bins = highest - lowest, len(counts)
     for i in range(len(values) if span else 0):
         codes[i] = min(bins - 1, int((values[i] - lowest) / span * bins + _ON_EDGE))
-    return codes, np.log(span) - np.log(bins)
+    for code in codes:
+        counts[np.uint64(code)] += 1
+    return np.log(span) - np.log(bins)

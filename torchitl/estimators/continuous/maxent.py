@@ -9,7 +9,7 @@ from scipy.special import digamma
 
 from torchitl.estimators._input.arguments import as_integer, as_seed, nats_per_unit
 from torchitl.estimators._input.samples import as_scalars
-from torchitl.estimators._input.ties import sorted_without_ties
+from torchitl.estimators.continuous._ties import dither, sorted_without_ties
 
 _NODES = 2048  # of the grid that the density is integrated on
 _MOST_MOMENTS = 12
@@ -20,7 +20,12 @@ _BASIS = np.polynomial.legendre.legvander((2 * np.arange(_NODES) + 1) / _NODES -
 
 
 def maxent_entropy(
-    x: Any, *, moments: int | None = None, base: float = math.e, seed: int = 0
+    x: Any,
+    *,
+    moments: int | None = None,
+    resolution: Any = None,
+    base: float = math.e,
+    seed: int = 0,
 ) -> float:
     """Entropy of the density `exp(Σ λ_j x^j) / Z` on the sample's range, with λ fitted by moments.
 
@@ -32,6 +37,7 @@ def maxent_entropy(
     Args:
         x: Samples, `(N,)`.
         moments: Fit this many moments of x itself, from 0 to 12.
+        resolution: The step that x was rounded to. By default it is read from the tied values.
         base: Base of the logarithm; 2 gives bits.
         seed: For spreading tied values.
 
@@ -42,7 +48,7 @@ def maxent_entropy(
     unit, seed = nats_per_unit(base), as_seed(seed)
     if moments is not None:
         moments = as_integer("moments", moments, least=0, most=_MOST_MOMENTS)
-    ordered = sorted_without_ties(as_scalars("x", x)[0], seed)
+    ordered = sorted_without_ties(dither(as_scalars("x", x), resolution, seed)[0], seed)
     if ordered[0] == ordered[-1]:
         return -math.inf
     if moments is not None:

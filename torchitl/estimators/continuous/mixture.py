@@ -19,6 +19,7 @@ from torchitl.estimators._input.arguments import (
 from torchitl.estimators._input.samples import as_sample, varying
 from torchitl.estimators._means import log_power_mean
 from torchitl.estimators.continuous._scales import whiten
+from torchitl.estimators.continuous._ties import dither
 
 _RIDGE = 1e-6  # added to each variance, with the coordinates at unit scale
 _MOST_COMPONENTS = 16
@@ -33,6 +34,7 @@ def mixture_entropy(
     *,
     components: int | None = None,
     alpha: float = 1,
+    resolution: Any = None,
     base: float = math.e,
     seed: int = 0,
 ) -> float:
@@ -47,6 +49,8 @@ def mixture_entropy(
         components: How many Gaussians. By default the Bayesian information criterion (BIC) picks
             up to 16.
         alpha: Rényi's order, from 0 to inf.
+        resolution: The step that x was rounded to, or one a coordinate. By default it is read
+            from the tied values.
         base: Base of the logarithm; 2 gives bits.
         seed: For spreading tied values, starting EM and drawing.
 
@@ -55,7 +59,7 @@ def mixture_entropy(
     1.3
     """
     unit, alpha, seed = nats_per_unit(base), as_alpha(alpha), as_seed(seed)
-    sample = as_sample("x", x)
+    sample = dither(as_sample("x", x), resolution, seed)
     if not varying(sample).all():
         return -math.inf
     if sample.shape[1] <= len(sample):
@@ -77,7 +81,7 @@ def _entropy(model: Any, points: np.ndarray, alpha: float) -> float:
     if alpha == 0:
         return math.inf  # a Gaussian has no bounds
     if alpha != 2:
-        return -log_power_mean(model.score_samples(model.sample(_DRAWS)[0]), alpha - 1)
+        return -log_power_mean(model.score_samples(model.sample(_DRAWS)[0]), power=alpha - 1)
     offsets = model.means_[:, None] - model.means_
     covariances = model.covariances_[:, None] + model.covariances_
     distances = (offsets * np.linalg.solve(covariances, offsets[..., None])[..., 0]).sum(axis=-1)

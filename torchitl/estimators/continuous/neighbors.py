@@ -7,18 +7,21 @@ import numpy as np
 from scipy.special import digamma
 
 from torchitl.estimators._input.arguments import as_fewer_than, as_seed, nats_per_unit
+from torchitl.estimators._input.arrays import check_paired
 from torchitl.estimators._input.samples import as_sample, varying
 from torchitl.estimators._input.symbols import as_symbols
 from torchitl.estimators._neighbors.search import count_within, neighbor_distances
-from torchitl.estimators.continuous._pairs import joint_sample
 from torchitl.estimators.continuous._scales import tame
+from torchitl.estimators.continuous._ties import dither
 from torchitl.estimators.continuous._volumes import log_neighbor_volumes
 
 # On a grid, other points lie at exactly the neighbour's distance. Rounding must not let them in.
 _JUST_INSIDE = 1 - 1e-10
 
 
-def knn_entropy(x: Any, *, k: int = 3, base: float = math.e, seed: int = 0) -> float:
+def knn_entropy(
+    x: Any, *, k: int = 3, resolution: Any = None, base: float = math.e, seed: int = 0
+) -> float:
     """Kozachenko and Leonenko's entropy: `ψ(N) - ψ(k) + log c_d + d mean log ε`.
 
     ε is the Euclidean distance from a sample to its k-th neighbour, and `c_d` the volume of the
@@ -28,6 +31,8 @@ def knn_entropy(x: Any, *, k: int = 3, base: float = math.e, seed: int = 0) -> f
     Args:
         x: Samples, `(N,)` or `(N, d)`.
         k: Which neighbour. A further one lowers the spread and raises the bias.
+        resolution: The step that x was rounded to, or one a coordinate. By default it is read
+            from the tied values.
         base: Base of the logarithm; 2 gives bits.
         seed: For spreading tied values.
 
@@ -35,7 +40,7 @@ def knn_entropy(x: Any, *, k: int = 3, base: float = math.e, seed: int = 0) -> f
     3.4121
     """
     unit, seed = nats_per_unit(base), as_seed(seed)
-    sample = as_sample("x", x)
+    sample = dither(as_sample("x", x), resolution, seed)
     k = as_fewer_than("k", k, sample.shape[1])
     if not varying(sample).all():
         return -math.inf
@@ -50,7 +55,7 @@ def knn_mutual_information(
 
     Around each pair, a cube reaches to the k-th neighbour. `n_x` counts the samples, the pair
     included, whose x lies strictly inside that cube, and `n_y` likewise. Each coordinate is first
-    brought to unit scale, or to its normal scores if it has heavy tails or many ties.
+    brought to unit scale, or to its normal scores if it has ties or heavy tails.
 
     Args:
         x: Samples, `(N,)` or `(N, d)`.
@@ -68,14 +73,13 @@ def knn_mutual_information(
     unit, seed = nats_per_unit(base), as_seed(seed)
     first = as_sample("x", x)
     second = as_symbols("y", y).codes[None].astype(float) if discrete_y else as_sample("y", y)
+    check_paired({"x": first[0], "y": second[0]}, x, y)
     k = as_fewer_than("k", k, first.shape[1])
-    if (joint := joint_sample(first, second)) is None:
+    first, second = first[varying(first)], second[varying(second)]
+    if not (len(first) and len(second)):
         return 0.0
-    sample, width = joint
-    k = as_fewer_than("k", k, sample.shape[1])  # without the copies
+    sample, width = np.concatenate([first, second]), len(first)
     if discrete_y:
-        if np.bincount(sample[-1].astype(np.intp)).max() == 1:  # the repeats were the classes
-            sample = np.concatenate([first[varying(first)], second])
         return max(0.0, _label_information(sample[:-1], sample[-1].astype(np.intp), k, seed)) / unit
     points = tame(sample, seed)
     radii = neighbor_distances(points, k, chebyshev=True)

@@ -8,11 +8,13 @@ from scipy.special import digamma
 
 from torchitl.estimators._input.arguments import as_fewer_than, as_seed, nats_per_unit
 from torchitl.estimators._input.samples import as_scalars
-from torchitl.estimators._input.ties import sorted_without_ties
+from torchitl.estimators.continuous._ties import dither, sorted_without_ties
 from torchitl.estimators.continuous._volumes import log_lengths
 
 
-def spacing_entropy(x: Any, *, m: int | None = None, base: float = math.e, seed: int = 0) -> float:
+def spacing_entropy(
+    x: Any, *, m: int | None = None, resolution: Any = None, base: float = math.e, seed: int = 0
+) -> float:
     """Entropy from the gaps Δ between every m-th sorted value: `mean log Δ - ψ(m) + ψ(N + 1)`.
 
     The ψ terms make it unbiased for uniform data. A last, shorter gap counts in proportion. The
@@ -21,6 +23,7 @@ def spacing_entropy(x: Any, *, m: int | None = None, base: float = math.e, seed:
     Args:
         x: Samples, `(N,)`.
         m: Samples per gap; by default `N^(1/4)`. More lowers the spread and raises the bias.
+        resolution: The step that x was rounded to. By default it is read from the tied values.
         base: Base of the logarithm; 2 gives bits.
         seed: For spreading tied values.
 
@@ -29,7 +32,7 @@ def spacing_entropy(x: Any, *, m: int | None = None, base: float = math.e, seed:
     1.4
     """
     unit, seed = nats_per_unit(base), as_seed(seed)
-    ordered = sorted_without_ties(as_scalars("x", x)[0], seed)
+    ordered = sorted_without_ties(dither(as_scalars("x", x), resolution, seed)[0], seed)
     size = len(ordered)
     m = round(size**0.25) if m is None else as_fewer_than("m", m, size)
     if ordered[0] == ordered[-1]:

@@ -30,7 +30,7 @@ def count_entropy(
     total = float(counts.sum())
     shares = counts / total
     if alpha != 1:
-        return 0.0 - log_power_mean(np.log(shares), alpha - 1, weights=shares)
+        return 0.0 - log_power_mean(np.log(shares), power=alpha - 1, weights=shares)
     entropy = 0.0 - float(counts @ np.log(shares, out=shares)) / total  # never -0.0
     if correction is not None:
         entropy += (len(counts) - 1) / (2 * total)
@@ -51,4 +51,4 @@ def table_information(x: Symbols, y: Symbols, correction: Correction, alpha: flo
         return apart - count_entropy(counts, correction, height * width)
     total = len(x.codes)
     log_ratios = np.log(counts * total / (of_x[rows] * of_y[columns]))
-    return max(0.0, log_power_mean(log_ratios, alpha - 1, weights=counts / total))
+    return max(0.0, log_power_mean(log_ratios, power=alpha - 1, weights=counts / total))

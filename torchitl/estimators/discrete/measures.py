@@ -138,4 +138,4 @@ def discrete_divergence(p: Any, q: Any, *, alpha: float = 1, base: float = math.
     with np.errstate(divide="ignore"):
         log_ratios = np.log(p)
         log_ratios -= np.log(q)
-    return max(0.0, log_power_mean(log_ratios, alpha - 1, weights=p)) / unit
+    return max(0.0, log_power_mean(log_ratios, power=alpha - 1, weights=p)) / unit

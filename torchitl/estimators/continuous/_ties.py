@@ -1,0 +1,142 @@
+"""Make real data fit for estimators that assume a density, under which no two values are equal.
+
+A mutual information only needs tied values in some order. An entropy needs them spread over a
+width. docs/estimators.md states the rule.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtri
+
+from torchitl._core.jit import jit
+from torchitl.estimators._input.arguments import generator
+from torchitl.estimators._input.masses import as_masses
+
+_ROUNDOFF = 1e-11  # of the interquartile range: what float64 arithmetic may leave between equals
+_REACH = 16  # gaps on each side of a value, to judge its step by
+_STRAY_GAPS = 3  # of those, the widest may lead to outliers or to other clusters
+_FEW_TIES = 0.05  # of the samples
+_FEW_ROWS = 10  # of one value; among vectors, the other coordinates set fewer apart
+
+
+def has_ties(ordered: np.ndarray) -> bool:
+    """Whether two values of a sorted array are equal."""
+    return bool((ordered[1:] == ordered[:-1]).any())
+
+
+def levels_of(ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct values of a sorted array with ties, and how often each occurs.
+
+    0.1 + 0.2 counts as 0.3, unless other gaps show that the data has real detail that fine.
+    """
+    gaps = np.diff(ordered)
+    distinct = ordered[np.append(True, gaps > 0)]
+    roundoff = _ROUNDOFF * (distinct[3 * len(distinct) // 4] - distinct[len(distinct) // 4])
+    if ((roundoff < gaps) & (gaps < 1000 * roundoff)).any():
+        roundoff = 0
+    starts = np.flatnonzero(np.concatenate([[True], gaps > roundoff, [True]]))
+    return ordered[starts[:-1]], np.diff(starts)
+
+
+def untied_ranks(column: np.ndarray, seed: int, stream: int) -> np.ndarray:
+    """Ranks from 0 to N - 1. Tied values scatter at random over the middle half of theirs.
+
+    The gaps that this leaves keep a cube around one value from taking in the next.
+    """
+    order, places = np.argsort(column), np.empty(len(column))
+    if not has_ties(ordered := column[order]):
+        places[order] = np.arange(len(column))
+        return places
+    counts = levels_of(ordered)[1]
+    noise = generator(seed, stream).random(len(column))[order] - 0.5
+    middles, widths = counts.cumsum() - (counts + 1) / 2, (counts - 1) / 2
+    places[order] = np.repeat(middles, counts) + np.repeat(widths, counts) * noise
+    return places
+
+
+def ranks(sample: np.ndarray, seed: int) -> np.ndarray:
+    """Whole ranks in each coordinate of a `(d, N)` sample, with ties in random order."""
+    places = np.empty(sample.shape, np.int64)
+    for axis, column in enumerate(sample):
+        order = np.argsort(column)
+        if has_ties(column[order]):
+            order = np.argsort(untied_ranks(column, seed, axis))
+        places[axis, order] = np.arange(len(column))
+    return places
+
+
+def normal_scores(places: np.ndarray) -> np.ndarray:
+    """The standard normal sample that has these ranks."""
+    return ndtri((places + 0.5) / places.shape[-1])
+
+
+def dither(sample: np.ndarray, resolution: Any, seed: int) -> np.ndarray:
+    """A `(d, N)` sample plus uniform noise as wide as the resolution. It may come back shifted."""
+    if resolution is None:
+        return sample
+    widths = as_masses("resolution", resolution).reshape(-1, 1)
+    if len(widths) not in (1, len(sample)):
+        raise ValueError(f"resolution must be 1 or {len(sample)} numbers, got {resolution!r}")
+    noise = generator(seed, len(sample)).random(sample.shape) - 0.5
+    return np.stack([*map(near_zero, sample)]) + widths * noise
+
+
+def sorted_without_ties(column: np.ndarray, seed: int) -> np.ndarray:
+    """The order statistics of a scalar, which may come back shifted. A constant stays as it is."""
+    ordered = np.sort(column)
+    return np.sort(_spread(ordered, generator(seed), scalar=True)) if has_ties(ordered) else ordered
+
+
+def spread_ties(column: np.ndarray, seed: int, stream: int, *, scalar: bool) -> np.ndarray:
+    """Move the values of a column with ties at random, each within its width. It may be shifted.
+
+    A `scalar` is the only coordinate. Others move less, so as not to blur their dependence.
+    """
+    order, spread = np.argsort(column), np.empty_like(column)
+    spread[order] = _spread(column[order], generator(seed, stream), scalar=scalar)
+    return spread
+
+
+def near_zero(values: np.ndarray) -> np.ndarray:
+    """Values far from 0 are shifted there, which frees digits and never rounds any away."""
+    lowest, highest = values.min(), values.max()
+    return values - lowest if highest - lowest <= min(abs(lowest), abs(highest)) else values
+
+
+def _spread(ordered: np.ndarray, random: np.random.Generator, *, scalar: bool) -> np.ndarray:
+    levels, counts = levels_of(ordered)
+    if len(levels) == 1:
+        return ordered
+    widths = np.full(len(levels), np.diff(levels).min())
+    _widen(levels, counts, scalar, widths)
+    noise = random.random(len(ordered)) - 0.5
+    return np.repeat(near_zero(levels), counts) + np.repeat(widths, counts) * noise
+
+
+@jit
+def _widen(levels: np.ndarray, counts: np.ndarray, scalar: bool, widths: np.ndarray) -> None:
+    """Set the width of each level to a whole number of the steps around it."""
+    gaps, size = np.empty(2 * _REACH), counts.sum()
+    # Once many values of a scalar move, all must, or the sample would be more even than chance.
+    fewest = (1 if size - len(levels) > _FEW_TIES * size else 2) if scalar else _FEW_ROWS
+    for level in range(len(levels)):
+        if counts[level] < fewest:
+            continue
+        # Near an end the reach shrinks, as the gaps further in may be quite unlike those here.
+        found, reach = 0, min(_REACH, max(3, min(level, len(levels) - 1 - level)))
+        for direction in (-1, 1):
+            last, other, most = level, level + direction, found + reach
+            while 0 <= other < len(levels) and found < most:
+                if 2 * counts[other] >= counts[level]:  # not a stray, nor rounded more finely
+                    gaps[found] = abs(levels[other] - levels[last])
+                    last, found = other, found + 1
+                other += direction
+        if found < 3:  # a mass at one value, or the peak of a very coarse grid
+            continue
+        for _ in range(min(_STRAY_GAPS, found // 2)):
+            gaps[gaps[:found].argmax()] = 0
+        # More steps even out an irregular grid. For a rare value they are too short to blur.
+        steps = max(1, int(math.sqrt(size / counts[level]) / 4)) if scalar else 1
+        widths[level] = steps * gaps[:found].max()
