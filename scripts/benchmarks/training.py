@@ -29,7 +29,8 @@ from torchitl.lightning.toy import MLP, NoisyRegression
 
 BATCH_SIZE, STEPS, STEPS_PER_TURN, EPOCHS = 256, 200, 25, 20
 CALLBACKS = {
-    "BiasCorrection": BiasCorrection,
+    "BiasCorrection, shuffled": lambda: BiasCorrection(shuffled=True),
+    "BiasCorrection, unshuffled": BiasCorrection,
     "KernelAnnealing": lambda: KernelAnnealing(1.0, 0.2),
     "ForceMonitor": ForceMonitor,
     "InformationPlane, 2 layers": lambda: InformationPlane(["model.1", "model.3"]),

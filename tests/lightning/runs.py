@@ -5,7 +5,7 @@ import copy
 import pytorch_lightning as pl
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import torchitl
 from torchitl.lightning import BiasCorrection, ForceMonitor, InformationPlane, KernelAnnealing
@@ -41,8 +41,20 @@ def sorted_samples(count=256):
     return x[order], y[order]
 
 
-def loader(*tensors, batch_size=32):
-    return DataLoader(TensorDataset(*tensors or samples()), batch_size)
+def loader(*tensors, batch_size=32, shuffle=False):
+    return DataLoader(TensorDataset(*tensors or samples()), batch_size, shuffle)
+
+
+class _Stream(IterableDataset):
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        return iter(self.batches)
+
+
+def stream(*tensors):
+    return DataLoader(_Stream(loader(*tensors)), None)
 
 
 def network(outputs=1):

@@ -1,6 +1,8 @@
 """The regressor, the callbacks and the metrics under a Trainer with two real processes."""
 
 import os
+import sys
+from unittest import mock
 
 import pytest
 import pytorch_lightning as pl
@@ -114,3 +116,16 @@ def test_two_ranks_agree_with_one(tmp_path):
 
     untrained = (y - runs.network()(x)).abs().mean().item()
     assert ranks[0]["alone"]["val_mae"] == pytest.approx(untrained, 1e-5)
+
+
+@mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo")
+@pytest.mark.skipif(sys.platform != "linux", reason="forking is safe only there")
+def test_the_history_and_the_width_come_back_from_forked_processes():
+    module, callbacks = MEERegressor(runs.network()), runs.all_callbacks()
+    trainer = runs.trainer(*callbacks, devices=2, strategy="ddp_fork")
+    trainer.fit(module, runs.loader())
+    history = callbacks[-1].history["model.1"]
+    assert history["epoch"] == [0, 1]
+    assert history["entropy"][-1] == pytest.approx(runs.logged(trainer)["plane/model.1/entropy"])
+    runs.trainer(callbacks[1]).validate(module, runs.loader(), verbose=False)
+    assert module.loss.sigma == 0.5

@@ -89,3 +89,33 @@ def test_bad_input_is_named_and_leaves_the_state_alone():
         CSDivergence(0)
     with pytest.warns(UserWarning, match="before the ``update``"):
         assert RenyiEntropy().compute().isnan()
+
+
+@pytest.mark.parametrize("method", ["update", "forward"])
+@pytest.mark.parametrize("bad", [torch.zeros(4, 3), [1.0], torch.zeros(4, 2, dtype=torch.cfloat)])
+def test_a_refused_batch_loses_no_samples(method, bad):
+    (x, _), metric = data(), RenyiEntropy(0.5)
+    metric(x[:50])
+    with pytest.raises((TypeError, ValueError), match=r"^x (has 3 dimensions|must be)"):
+        getattr(metric, method)(bad)
+    assert metric._to_sync  # or the ranks would no longer pool their samples
+    metric(x[50:])
+    torch.testing.assert_close(metric.compute(), dense.quadratic_entropy(x, 0.5))
+
+
+def test_calls_and_updates_may_be_mixed_in_a_collection():
+    (collection, oracle), (x, y) = collection_and_oracle(), data()
+    for index, batch in enumerate(zip(x.split(20), y.split(20), strict=True)):
+        (collection if index % 2 else collection.update)(*batch)
+    torch.testing.assert_close(collection.compute(), oracle(x, y))
+
+
+def test_calling_it_on_each_batch_does_not_copy_the_epoch():
+    x, metric = torch.randn(200, 2, dtype=torch.float64), RenyiEntropy(0.5)
+    moves, place = 0, None
+    for batch in x.split(1):
+        metric(batch)
+        moves, place = moves + (metric.x[0] is not place), metric.x[0]
+    assert moves == 2
+    assert len(metric.x) < 64
+    torch.testing.assert_close(metric.compute(), dense.quadratic_entropy(x, 0.5))

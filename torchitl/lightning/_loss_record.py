@@ -18,8 +18,8 @@ def record_loss(loss: nn.Module) -> dict[str, Any]:
         if getattr(classes, kind.__name__, None) is kind and kind.__name__.endswith("Loss"):
             names = [name for name in inspect.signature(kind).parameters if hasattr(loss, name)]
             arguments = {name: getattr(loss, name) for name in names}
-            if "sigma" in loss._non_persistent_buffers_set:  # a number, annealed under compilation
-                arguments["sigma"] = arguments["sigma"].item()
+            if isinstance(arguments.get("sigma"), Tensor) and "sigma" not in loss.state_dict():
+                arguments["sigma"] = arguments["sigma"].item()  # annealed under compilation
             if all(type(value) in (*_PLAIN, nn.Parameter) for value in arguments.values()):
                 return {"library": library, "name": kind.__name__, "arguments": arguments}
     return {"name": kind.__name__}

@@ -12,7 +12,7 @@ from torchitl._core.inputs import check_tensor
 from torchitl.distributed.exchange import gather_objects
 from torchitl.functional._sigma import Sigma, checked_sigma
 
-_MOST_PIECES = 16
+_MERGED_AT_ONCE = 64
 
 
 class SampleMetric(Metric):
@@ -30,12 +30,19 @@ class SampleMetric(Metric):
             self.add_state(name, default=[], dist_reduce_fx="cat")
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        """Add a batch, and return its own value."""
-        for name in self._variables:
-            # torchmetrics copies the state piece by piece at each call.
-            if len(getattr(self, name)) > _MOST_PIECES:
-                setattr(self, name, [dim_zero_cat(getattr(self, name))])
-        return super().forward(*args, **kwargs)
+        """Add a batch, and return its own value. A batch that is refused changes nothing."""
+        # torchmetrics would copy all samples at each call, and lose them if it fails.
+        before = vars(self).copy()
+        vars(self).update({name: [] for name in self.metric_state})
+        try:
+            value = super().forward(*args, **kwargs)
+            for name, new in self.metric_state.items():
+                _check_dimensions(name, before[name], new)
+                setattr(self, name, _merged([*before[name], *new]))
+        except BaseException:
+            vars(self).update(before)
+            raise
+        return value
 
     @torch.no_grad()
     def compute(self) -> Tensor:
@@ -49,14 +56,24 @@ class SampleMetric(Metric):
         """Check all of them, and then add all of them."""
         rows = {name: as_rows(name, batch) for name, batch in batches.items()}
         for name, new in rows.items():
-            kept = getattr(self, name)
-            if kept and kept[0].shape[1] != new.shape[1]:
-                raise ValueError(
-                    f"{name} has {new.shape[1]} dimensions, and had {kept[0].shape[1]} before"
-                )
+            _check_dimensions(name, getattr(self, name), [new])
         for name, new in rows.items():
             if len(new):
                 getattr(self, name).append(new.detach().clone())  # the caller may reuse its tensor
+
+
+def _check_dimensions(name: str, kept: Any, new: Any) -> None:
+    if kept and new and kept[0].shape[1] != new[0].shape[1]:
+        raise ValueError(
+            f"{name} has {new[0].shape[1]} dimensions, and had {kept[0].shape[1]} before"
+        )
+
+
+def _merged(pieces: list[Tensor]) -> list[Tensor]:
+    """Joins runs of pieces of like size, so that the list stays short and few rows are copied."""
+    while len(pieces) >= _MERGED_AT_ONCE and len(pieces[-_MERGED_AT_ONCE]) <= 8 * len(pieces[-1]):
+        pieces[-_MERGED_AT_ONCE:] = [torch.cat(pieces[-_MERGED_AT_ONCE:])]
+    return pieces
 
 
 def as_rows(name: str, samples: Tensor) -> Tensor:

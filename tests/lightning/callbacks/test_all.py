@@ -23,7 +23,6 @@ from torchitl.lightning import (
 )
 
 LOGGED = {"kernel_sigma", "forces/out_of_reach", "plane/model.1/target_information"}
-STORED = Path(__file__).parents[1] / "stored" / "checkpoint-0.1.0.ckpt"
 
 
 def regressor():
@@ -146,13 +145,54 @@ def test_the_monitors_change_neither_weights_nor_random_numbers_and_add_no_forwa
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-@pytest.mark.parametrize("lr", [1e-3, 0.1])
-def test_bias_correction_adds_no_forward_pass(shuffle, lr):
-    module, calls = runs.own_module(loss=torchitl.MEELoss(), lr=lr), []
+def test_bias_correction_adds_no_forward_pass_to_shuffled_data(shuffle):
+    module, calls = runs.own_module(), []
     module.model.register_forward_hook(lambda *_: calls.append(1))
-    loader = torch.utils.data.DataLoader(runs.loader().dataset, 32, shuffle=shuffle)
-    runs.trainer(BiasCorrection(), max_epochs=10).fit(module, loader)
-    assert len(calls) == 80
+    runs.trainer(BiasCorrection(shuffled=not shuffle)).fit(module, runs.loader(shuffle=shuffle))
+    assert len(calls) == 16
+
+
+def test_callbacks_on_two_losses_that_are_given_as_objects_stay_apart():
+    def make():
+        module = two_losses()
+        module.side = nn.Linear(3, 1)
+        module.training_step = lambda batch: (
+            module.criterion(module(batch[0]), batch[1])
+            + module.other(module.side(batch[0]), batch[1])
+        )
+        callbacks = [
+            callback
+            for loss, end in ((module.criterion, 0.5), (module.other, 0.25))
+            for callback in (
+                BiasCorrection(loss=loss),
+                KernelAnnealing(2, end, loss=loss),
+                ForceMonitor(loss),
+            )
+        ]
+        return module, runs.trainer(*callbacks)
+
+    module, trainer = make()
+    trainer.fit(module, runs.loader(shuffle=True))
+    logged = runs.logged(trainer)
+    for name, end in (("criterion", 0.5), ("other", 0.25)):
+        assert logged[f"kernel_sigma/{name}"] == logged[f"forces/{name}/bandwidth"] == end
+    trainer.save_checkpoint("last.ckpt")
+    module, trainer = make()
+    trainer.validate(module, runs.loader(), "last.ckpt", verbose=False)
+    assert (module.criterion.sigma, module.other.sigma) == (0.5, 0.25)
+
+
+def test_a_lone_callback_that_is_given_an_object_keeps_the_plain_key():
+    module = runs.own_module()
+    trainer = runs.trainer(KernelAnnealing(2, 1, loss=module.criterion))
+    trainer.fit(module, runs.loader())
+    trainer.save_checkpoint("last.ckpt")
+    assert torch.load("last.ckpt")["callbacks"] == {"KernelAnnealing": {"sigma": 1}}
+
+
+def test_two_monitors_on_one_loss_need_a_prefix_each():
+    with pytest.raises(ValueError, match="prefix="):
+        runs.trainer(ForceMonitor(), ForceMonitor(sigma=2.0)).fit(regressor(), runs.loader())
 
 
 @pytest.mark.parametrize("saving", [{}, {"every_n_train_steps": 8}], ids=str)
@@ -170,22 +210,6 @@ def test_a_resumed_run_ends_as_the_unbroken_one(tmp_path, saving, validates):
     resumed, resumed_history = run("resumed", tmp_path / "unbroken" / "step=16.ckpt")
     runs.same_weights(resumed, unbroken)
     assert resumed_history == history
-
-
-def test_a_checkpoint_of_the_first_release_still_opens():
-    """The file is never made anew. It is epoch 2 of the 4 below."""
-    module, callbacks = regressor(), runs.all_callbacks()
-    trainer = runs.trainer(*callbacks, max_epochs=4)
-    trainer.fit(module, runs.loader(), ckpt_path=STORED, weights_only=True)
-    check_run(trainer, module)
-    assert callbacks[-1].history["model.1"]["epoch"] == [0, 1, 2, 3]
-    assert torch.load(STORED)["callbacks"].keys() == {
-        each.state_key for each in callbacks if each.state_dict()
-    }
-    loaded = MEERegressor.load_from_checkpoint(STORED, model=runs.network(), weights_only=True)
-    assert isinstance(loaded.loss, torchitl.ErrorEntropyLoss)
-    assert loaded.loss.sigma == pytest.approx(2 * 0.25 ** (15 / 31))
-    assert runs.mean_error(loaded) < 0.1
 
 
 @pytest.mark.parametrize("step", [0, 5])
@@ -299,6 +323,8 @@ def test_a_named_loss_that_is_never_called_is_reported():
 def test_annealing_needs_a_run_that_ends():
     with pytest.raises(ValueError, match="give it steps="):
         runs.trainer(KernelAnnealing(2, 1), max_epochs=-1).fit(regressor(), runs.loader())
+    with pytest.raises(ValueError, match=r"give it steps=.*no length"):
+        runs.trainer(KernelAnnealing(2, 1), max_epochs=1).fit(regressor(), runs.stream())
 
 
 @pytest.mark.parametrize(

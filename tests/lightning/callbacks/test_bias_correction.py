@@ -1,4 +1,7 @@
+"""The search for the output layer, and the centre of the latest errors."""
+
 import copy
+import functools
 from datetime import timedelta
 
 import pytest
@@ -8,8 +11,9 @@ from torch import nn
 
 import torchitl
 from tests.lightning import runs
-from torchitl.lightning import BiasCorrection
+from torchitl import lightning
 
+BiasCorrection = functools.partial(lightning.BiasCorrection, shuffled=True)
 CENTRED = 0.06  # of an offset of 5, with errors that spread by 0.3
 
 

@@ -1,16 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from pytorch_lightning.callbacks import EMAWeightAveraging
+from torch import nn
 
 import torchitl
 from tests.lightning import runs
 from torchitl.lightning import KernelAnnealing
-
-
-class Stream(IterableDataset):
-    def __iter__(self):
-        return iter(runs.loader())
 
 
 def widths_seen(callback, data=None, loss=None, **settings):
@@ -42,7 +38,7 @@ def test_it_stays_at_the_end_after_the_given_steps():
 
 
 def test_a_stream_of_unknown_length_anneals_by_epoch():
-    seen = widths_seen(KernelAnnealing(4, 1), DataLoader(Stream(), None), max_epochs=3)
+    seen = widths_seen(KernelAnnealing(4, 1), runs.stream(), max_epochs=3)
     assert seen == pytest.approx(np.repeat([4, 2, 1], 8))
 
 
@@ -73,3 +69,39 @@ def test_a_run_that_goes_on_with_a_higher_limit_does_not_widen_again(from_checkp
     trainer.fit_loop.max_epochs = 4
     trainer.fit(module, runs.loader(), ckpt_path="last.ckpt" if from_checkpoint else None)
     assert seen == [0.5] * 16
+
+
+def test_a_test_between_two_fits_does_not_widen_it_again():
+    module, seen, trainer = runs.own_module(), [], runs.trainer(KernelAnnealing(4, 0.5))
+    module.test_step = lambda batch: None
+    trainer.fit(module, runs.loader())
+    trainer.test(module, runs.loader(), verbose=False)
+    module.criterion.register_forward_pre_hook(lambda loss, _: seen.append(loss.sigma))
+    trainer.fit_loop.max_epochs = 4
+    trainer.fit(module, runs.loader())
+    assert seen == [0.5] * 16
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_weight_averaging_leaves_the_width_and_the_buffers_alone(order, is_compiled):
+    def fit(*callbacks):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1))
+        loss = torchitl.ErrorEntropyLoss(2.0 if is_compiled else torch.tensor(2.0))
+        module, seen = runs.own_module(model, loss, lr=0), []
+        if is_compiled:
+            model[1].compile(backend="eager")
+        module.validation_step = lambda batch: seen.append(float(loss.sigma))
+        trainer = runs.trainer(*callbacks, num_sanity_val_steps=0, limit_val_batches=1)
+        trainer.fit(module, runs.loader(), runs.loader())
+        trainer.save_checkpoint("last.ckpt")
+        return module, seen
+
+    plain, _ = fit(EMAWeightAveraging())
+    module, seen = fit(*[EMAWeightAveraging(), KernelAnnealing(2, 0.5)][::order])
+    assert seen == pytest.approx([2 * 0.25 ** (7 / 15), 0.5])
+    assert module.criterion.sigma == pytest.approx(0.5)
+    stored = torch.load("last.ckpt")["state_dict"]
+    assert is_compiled or stored["criterion.sigma"] == pytest.approx(0.5)
+    runs.same_weights(module.model, plain.model)

@@ -18,7 +18,9 @@ def forces_logged(errors, criterion, **arguments):
     model = nn.Linear(1, errors.shape[1])
     nn.init.zeros_(model.bias)
     trainer = runs.trainer(ForceMonitor(**arguments), max_epochs=1)
-    trainer.fit(runs.own_module(model, criterion, lr=0), runs.loader(0 * errors[:, :1], errors))
+    module = runs.own_module(model, criterion, lr=0)
+    module.on_after_backward = module.zero_grad  # as a gradient scaler skips a step that overflowed
+    trainer.fit(module, runs.loader(torch.zeros(len(errors), 1), errors))
     return {key.split("/")[1]: value.item() for key, value in trainer.callback_metrics.items()}
 
 
@@ -37,6 +39,7 @@ def test_forces_are_those_of_the_latest_errors(jointly):
         "force_mean": forces.mean(),
         "force_max": forces.max(),
         "out_of_reach": 0,
+        "not_finite": 0,
     }
     assert logged == pytest.approx({key: float(value) for key, value in expected.items()}, 1e-4)
 
@@ -69,6 +72,14 @@ def test_correntropy_reaches_out_from_zero():
 
 def test_a_diverged_run_logs_nan():
     assert math.isnan(forces_logged(torch.full((8, 1), torch.nan), torchitl.MEELoss())["entropy"])
+
+
+def test_errors_that_are_not_finite_are_counted_over_the_whole_epoch():
+    errors = 0.1 * torch.randn(256, 1)
+    errors[[0, 1, 250]] = torch.tensor([[torch.nan], [torch.inf], [torch.nan]])
+    logged = forces_logged(errors, torchitl.ErrorEntropyLoss(1.0), max_samples=64)
+    assert logged["not_finite"] == pytest.approx(3 / 256)
+    assert logged["out_of_reach"] == pytest.approx(1 / 64)
 
 
 def von_neumann(*grams):

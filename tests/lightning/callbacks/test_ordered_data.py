@@ -8,9 +8,10 @@ import pytest
 import torch
 from pytorch_lightning import seed_everything
 from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
+from scipy.stats import spearmanr
 from torch import nn
 from torch.utils import data as loading
-from torchmetrics import MeanMetric
+from torchmetrics import MeanMetric, SpearmanCorrCoef
 
 import torchitl
 from tests.lightning import runs
@@ -61,7 +62,7 @@ def test_a_long_stream_is_centred_from_a_part_of_its_batches(batch_size):
     assert runs.mean_error(module, (x, y)) < 0.02 * (y - module(x)).std()
 
 
-def test_an_order_that_only_the_errors_show_is_found_in_the_second_epoch():
+def test_an_order_that_only_the_errors_show_is_centred_too():
     x, model = torch.randn(1024, 3), nn.Linear(3, 1)
     nn.init.constant_(model.weight, 50.0)
     y = model(x).detach() + torch.linspace(0, 1, 1024)[:, None]
@@ -85,8 +86,12 @@ def test_scoring_again_changes_nothing_but_the_bias(manual):
         module.manual_backward(loss)
         module.optimizers().step()
 
+    def predict(module, batch):
+        random.random(), np.random.rand(), torch.rand(1)
+        return module(batch.pop("x")), batch["y"].sub_(1)
+
     results, (x, y) = [], runs.sorted_samples()
-    for callbacks in ([], [BiasCorrection()]):
+    for callbacks in ([], [BiasCorrection(predict=predict)]):
         seed_everything(0, verbose=False)
         model = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
         module, trainer = runs.own_module(model), runs.trainer(*callbacks, max_epochs=1)
@@ -99,21 +104,147 @@ def test_scoring_again_changes_nothing_but_the_bias(manual):
         draws = torch.rand(1), random.random(), np.random.rand()
         results.append((state, counts, runs.logged(trainer), draws))
     torch.testing.assert_close(*results, rtol=0, atol=0)
-    assert runs.mean_error(module.eval(), (x, y - 1)) < 0.01
+    assert runs.mean_error(module.eval(), (x, y - 1)) < EXACT
     assert runs.hooks(module) == 0
 
 
-def test_a_step_that_fails_in_evaluation_mode_leaves_the_latest_errors():
-    def training_step(batch, batch_idx):
-        outputs = {"main": module(batch[0])} | ({"auxiliary": 0} if module.training else {})
-        return outputs["auxiliary"] + module.criterion(outputs["main"], batch[1])
+def fit_with_step(step, callback, data=None, manual=False, **settings):
+    module = runs.own_module(lr=0.03)
+    module.side = nn.Linear(3, 1)
+    module.training_step = lambda batch: step(module, *batch)
+    module.automatic_optimization = not manual
+    data = data or runs.sorted_samples()
+    runs.trainer(callback, **settings).fit(module, runs.loader(*data))
+    return module
+
+
+def test_a_metric_that_is_updated_before_the_loss_counts_each_sample_once():
+    def step(module, x, y):
+        prediction = module(x)
+        metric.update(prediction.detach()[:, 0], y[:, 0])
+        seen.append(prediction.detach()[:, 0])
+        return module.criterion(prediction, y)
+
+    metric, seen, (x, y) = SpearmanCorrCoef(), [], runs.sorted_samples()
+    module = fit_with_step(step, BiasCorrection(), max_epochs=1)
+    assert metric.compute() == pytest.approx(spearmanr(torch.cat(seen), y[:, 0])[0], abs=1e-5)
+    assert metric.update_count == 8
+    assert runs.mean_error(module, (x, y)) < EXACT
+
+
+def test_toggled_optimizers_and_an_earlier_backward_pass_leave_both_networks_learning():
+    def step(module, x, y):
+        losses = (
+            lambda: (module.side(x) - y).square().mean(),
+            lambda: module.criterion(module(x), y),
+        )
+        for optimizer, loss in zip(module.optimizers(), losses, strict=True):
+            module.toggle_optimizer(optimizer)
+            optimizer.zero_grad()
+            module.manual_backward(loss())
+            optimizer.step()
+            module.untoggle_optimizer(optimizer)
+
+    sides = []
+    for callbacks in ([], [BiasCorrection()]):
+        module, data = runs.own_module(), runs.sorted_samples()
+        module.side, module.automatic_optimization = nn.Linear(3, 1), False
+        module.training_step = lambda batch, module=module: step(module, *batch)
+        module.configure_optimizers = lambda module=module: [
+            torch.optim.Adam(part.parameters(), 0.03) for part in (module.side, module.model)
+        ]
+        runs.trainer(*callbacks, max_epochs=3).fit(module, runs.loader(*data))
+        sides.append(module.side)
+    runs.same_weights(*sides)
+    assert all(each.requires_grad for each in module.parameters())
+    assert runs.mean_error(module, data) < EXACT
+
+
+OTHER_STEPS = {
+    "rescaled": lambda module, x, y: (2 * module(x) + 1, y),
+    "rescaled in place": lambda module, x, y: (module(x).mul_(2), y),
+    "other input": lambda module, x, y: (module(x + 1), y),
+    "input changed in place": lambda module, x, y: (module(x.add_(1)), y),
+    "target changed in place": lambda module, x, y: (module(x), y.sub_(1)),
+    "two networks": lambda module, x, y: (module(x) + module.side(x).tanh(), y),
+}
+
+
+@pytest.mark.parametrize("predict", OTHER_STEPS.values(), ids=list(OTHER_STEPS))
+def test_any_other_step_is_refused_before_the_first_update_or_given_as_a_function(predict):
+    def step(module, x, y):
+        modules.append(module)
+        return module.criterion(*predict(module, x, y))
+
+    modules = []
+    with pytest.raises(ValueError, match=r"Pass predict=.*or shuffled=True"):
+        fit_with_step(step, BiasCorrection())
+    runs.same_weights(modules[0].model, runs.network())
+    assert runs.hooks(modules[0]) == 0
+
+    module = fit_with_step(step, BiasCorrection(predict=lambda own, batch: predict(own, *batch)))
+    assert torch.sub(*predict(module, *runs.sorted_samples())).mean().abs() < EXACT
+
+
+def test_a_mask_that_only_a_later_batch_shows_is_refused():
+    def step(module, x, y):
+        known = y[:, 0] > 0
+        return module.criterion(module(x)[known], y[known])
+
+    x, y = runs.sorted_samples()
+    y[100] = -50
+    with pytest.raises(ValueError, match="Pass predict="):
+        fit_with_step(step, BiasCorrection(), (x, y))
+
+
+def test_a_mistake_in_predict_shows_before_the_first_update():
+    module, callback = runs.own_module(), BiasCorrection(predict=lambda own, batch: batch["x"])
+    with pytest.raises(TypeError, match="list indices"):
+        runs.trainer(callback).fit(module, runs.loader())
+    runs.same_weights(module.model, runs.network())
+
+
+def test_flat_targets_of_another_dtype_and_further_entries_need_no_function():
+    def step(module, x, y, identifiers):
+        return module.criterion(module.model(x).squeeze(1), y.float())
+
+    x, y = runs.sorted_samples()
+    module = fit_with_step(step, BiasCorrection(), (x, y[:, 0].double(), torch.arange(256)))
+    assert runs.mean_error(module, (x, y)) < EXACT
+
+
+def test_a_network_that_keeps_a_state_keeps_the_one_from_training():
+    def forward(x):
+        module.previous = x
+        return module.model(x)
 
     module, (x, y) = runs.own_module(), runs.sorted_samples()
-    module.training_step = training_step
-    with pytest.warns(UserWarning, match="training_step raised KeyError"):
-        runs.trainer(BiasCorrection()).fit(module, runs.loader(x, y))
-    assert runs.mean_error(module, (x[-64:], y[-64:])) < 0.3
-    assert module.training
+    module.forward = forward
+    runs.trainer(BiasCorrection(), max_steps=11).fit(module, runs.loader(x, y))
+    assert module.previous.equal(x[64:96])
+
+
+@pytest.mark.parametrize("step", [8, 14])
+def test_a_run_that_resumes_for_a_few_steps_is_centred_on_all_data(step):
+    data, saver = runs.sorted_samples(), ModelCheckpoint(".", "{step}", every_n_train_steps=step)
+    runs.trainer(BiasCorrection(), saver, max_steps=step).fit(
+        runs.own_module(lr=0.03), runs.loader(*data)
+    )
+    module, trainer = runs.own_module(lr=0.03), runs.trainer(BiasCorrection(), max_steps=step + 2)
+    trainer.fit(module, runs.loader(*data), ckpt_path=f"step={step}.ckpt")
+    assert runs.mean_error(module, data) < EXACT
+
+
+def test_a_stream_cannot_resume_within_its_last_epoch():
+    data, saver = runs.sorted_samples(), ModelCheckpoint(".", "last", every_n_train_steps=6)
+    runs.trainer(BiasCorrection(), saver, max_steps=6).fit(runs.own_module(), runs.stream(*data))
+    module = runs.own_module()
+    with pytest.raises(ValueError, match="Resume from the end of an epoch"):
+        runs.trainer(BiasCorrection(), max_epochs=1).fit(
+            module, runs.stream(*data), ckpt_path="last.ckpt"
+        )
+    runs.trainer(BiasCorrection()).fit(module, runs.stream(*data), ckpt_path="last.ckpt")
+    assert runs.mean_error(module, data) < EXACT
 
 
 def test_a_checkpoint_within_a_step_does_not_reach_the_monitors():

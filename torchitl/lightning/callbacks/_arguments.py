@@ -2,8 +2,11 @@
 
 import numbers
 from collections.abc import Iterable
+from typing import Any
 
 from torch import nn
+
+from torchitl.lightning._packages import Callback, Trainer
 
 _MOST_NAMES_SHOWN = 30
 
@@ -42,6 +45,41 @@ def find_loss(
             "loss=<name>"
         )
     return modules[found[0]]
+
+
+def others_like(trainer: Trainer, callback: Callback, kind: type) -> list[Any]:
+    """The Trainer's other callbacks of the same kind."""
+    return [each for each in trainer.callbacks if isinstance(each, kind) and each is not callback]  # type: ignore[attr-defined]
+
+
+class NamedByModules(Callback):
+    """Its key in a checkpoint lists the submodules that it was given by name.
+
+    One that was given as an object is listed only where the key would otherwise be another
+    callback's too.
+    """
+
+    _kind: str
+    _names: list[str] | None = None
+
+    def _choices(self) -> list[str | nn.Module | None]:
+        raise NotImplementedError
+
+    @property
+    def state_key(self) -> str:
+        # The Trainer asks for distinct keys before there is a model in which to look up names.
+        unresolved = [c if isinstance(c, str) else id(c) for c in self._choices() if c is not None]
+        return f"{self._kind}{(unresolved if self._names is None else self._names) or ''}"
+
+    def setup(self, trainer: Trainer, pl_module: nn.Module, stage: str) -> None:
+        self._names = self._given_names()
+        others = others_like(trainer, self, NamedByModules)
+        if any((o._kind, o._given_names()) == (self._kind, self._names) for o in others):
+            chosen = [each for each in self._choices() if each is not None]
+            self._names = [plain_name(find_module(pl_module, c, self._kind)[0]) for c in chosen]
+
+    def _given_names(self) -> list[str]:
+        return [choice for choice in self._choices() if isinstance(choice, str)]
 
 
 def check_choice(argument: str, choice: object) -> None:

@@ -1,4 +1,4 @@
-"""Hearing what passes through a module in training, with no extra forward pass."""
+"""Recording what passes through a module in training, with no extra forward pass."""
 
 import contextlib
 import warnings
@@ -13,69 +13,95 @@ from torchitl.lightning._packages import Callback, LightningModule, Trainer
 from torchitl.lightning.callbacks._arguments import check_choice, find_loss, is_compiled
 from torchitl.nn import CorrentropyLoss, ErrorEntropyLoss, MEELoss
 
-_ERROR_LOSSES = (MEELoss, ErrorEntropyLoss, CorrentropyLoss)
+ERROR_LOSSES = (MEELoss, ErrorEntropyLoss, CorrentropyLoss)
+
+Keep = Callable[[nn.Module, tuple, dict, Any], Any]  # takes the arguments of a forward hook
 
 
 class Call(NamedTuple):
-    """One call of a loss."""
+    """One call of a loss. Its tensors have one shape."""
 
     errors: Tensor
     target: Tensor
+    weights: Tensor | None
     trains: bool  # whether a gradient can flow through it
 
+    @classmethod
+    def of(cls, input: Tensor, target: Tensor, weights: Tensor | None = None) -> "Call":
+        if input.numel():  # a rank's share of a global batch may be empty
+            input, target = paired(input=input, target=target)
+        errors = target - input
+        if weights is not None:
+            weights = weights.detach().to(errors.dtype, copy=True).expand_as(errors)
+        return cls(errors, target.detach(), weights, errors.requires_grad)
 
-def read_call(args: tuple, kwargs: dict) -> Call:
-    named = (kwargs[name] for name in ("input", "target") if name in kwargs)
-    given = (*args, *named)
+
+def read_call(loss: nn.Module, args: tuple, kwargs: dict) -> Call:
+    given = (*args, *(kwargs[name] for name in ("input", "target") if name in kwargs))
     if len(given) < 2:
         raise TypeError("the callback needs a loss that is called as loss(input, target)")
-    input, target = given[:2]
-    if input.numel():  # a rank's share of a global batch may be empty
-        input, target = paired(input=input, target=target)
-    errors = target - input
-    return Call(errors, target, errors.requires_grad)
+    # The third argument of any other loss may mean something else.
+    weights = args[2] if len(args) > 2 and isinstance(loss, ERROR_LOSSES) else kwargs.get("weights")
+    return Call.of(given[0], given[1], weights)
 
 
-def detached_call(args: tuple, kwargs: dict, output: Any) -> Call:
-    errors, target, trains = read_call(args, kwargs)
-    return Call(errors.detach(), target.detach(), trains)
+def _detached_call(loss: nn.Module, args: tuple, kwargs: dict, output: Any) -> Call:
+    errors, target, weights, trains = read_call(loss, args, kwargs)
+    return Call(errors.detach(), target, weights, trains)
 
 
-class Tap:
-    """A forward hook that keeps something of each call while it is open.
+class Recorder:
+    """A forward hook that keeps something of each call while it is on."""
 
-    It holds no Trainer, which `deepcopy` of the model would clone, and `torch.compile` traces it.
-    """
-
-    def __init__(self, keep: Callable[[tuple, dict, Any], Any]) -> None:
-        self.keep, self.is_open = keep, False
-        self.heard: list[Any] = []
+    def __init__(self, keep: Keep | None = None, *, is_on: bool = False) -> None:
+        self.keep, self.is_on = keep, is_on
+        self.kept: list[Any] = []
 
     def __call__(self, module: nn.Module, args: tuple, kwargs: dict, output: Any) -> None:
-        if self.is_open:
-            self.heard.append(self.keep(args, kwargs, output))
+        if self.is_on and self.keep is not None:
+            self.kept.append(self.keep(module, args, kwargs, output))
 
-    def close(self) -> list[Any]:
-        heard, self.heard, self.is_open = self.heard, [], False
-        return heard
+    def stop(self) -> list[Any]:
+        kept, self.kept, self.is_on = self.kept, [], False
+        return kept
 
     def __reduce__(self) -> tuple:
-        """A copy of the model gets a closed tap, as nothing would ever empty an open one."""
-        return Tap, (self.keep,)
+        """In a copy of the model it keeps nothing, as no callback would empty it."""
+        return Recorder, ()
 
 
 @contextlib.contextmanager
-def taps_paused(model: nn.Module) -> Iterator[None]:
+def recorders_paused(model: nn.Module) -> Iterator[None]:
     """For passes that are no part of the step that is under way."""
     hooks = (hook for module in model.modules() for hook in module._forward_hooks.values())
-    taps = [hook for hook in hooks if isinstance(hook, Tap) and hook.is_open]
-    for tap in taps:
-        tap.is_open = False
+    recorders = [hook for hook in hooks if isinstance(hook, Recorder) and hook.is_on]
+    for recorder in recorders:
+        recorder.is_on = False
     try:
         yield
     finally:
-        for tap in taps:
-            tap.is_open = True
+        for recorder in recorders:
+            recorder.is_on = True
+
+
+class _Eager:
+    """Switches `torch.compile` off. Unlike `set_stance`, several users may leave in any order."""
+
+    def __init__(self) -> None:
+        self.users, self.stance = 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        if not self.users:
+            self.stance.enter_context(torch.compiler.set_stance("force_eager"))
+        self.users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        self.users -= 1
+        if not self.users:
+            self.stance.close()
+
+
+EAGER = _Eager()
 
 
 class ListeningCallback(Callback):
@@ -100,10 +126,11 @@ class ListeningCallback(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._release()  # a Tuner leaves the fit without `on_fit_end`
 
-    def _tap(self, module: nn.Module, keep: Callable[[tuple, dict, Any], Any]) -> Tap:
-        tap = Tap(keep)
-        self._cleanups += [module.register_forward_hook(tap, with_kwargs=True).remove, tap.close]
-        return tap
+    def _record(self, module: nn.Module, keep: Keep) -> Recorder:
+        recorder = Recorder(keep)
+        handle = module.register_forward_hook(recorder, with_kwargs=True)
+        self._cleanups += [handle.remove, recorder.stop]
+        return recorder
 
     def _release(self) -> None:
         while self._cleanups:
@@ -111,7 +138,7 @@ class ListeningCallback(Callback):
 
 
 class ErrorCallback(ListeningCallback):
-    """Hears the errors of each training batch, from the arguments of the loss."""
+    """Records the errors of each training batch, from the arguments of the loss."""
 
     def __init__(self, loss: str | nn.Module | None) -> None:
         super().__init__()
@@ -120,20 +147,25 @@ class ErrorCallback(ListeningCallback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
-        self._loss = find_loss(pl_module, self.loss, _ERROR_LOSSES, type(self).__name__)
-        self._calls = self._tap(self._loss, detached_call)
+        self._loss = find_loss(pl_module, self.loss, ERROR_LOSSES, type(self).__name__)
+        if isinstance(self._loss, ERROR_LOSSES) and getattr(self._loss, "reduction", "") == "none":
+            raise ValueError(
+                f"{type(self).__name__} cannot see a mask that is applied after a loss with "
+                "reduction='none'; reduce in the loss, and call it as loss(input, target, weights)"
+            )
+        self._calls = self._record(self._loss, _detached_call)
         self._evaluated: list[Call] = []
         self._has_listened = self._has_heard = False
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        self._calls.is_open = self._has_listened = True
+        self._calls.is_on = self._has_listened = True
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        later = self._calls.close()
+        later = self._calls.stop()
         calls, self._evaluated = self._evaluated or later, []
         self._has_heard = self._has_heard or bool(calls)
         # Beside the calls that train there may be others, such as a baseline for the log.
@@ -148,7 +180,7 @@ class ErrorCallback(ListeningCallback):
         if not pl_module.automatic_optimization:
             return
         # Of the many evaluations in a step of L-BFGS, only the last is kept.
-        self._evaluated, self._calls.heard = self._calls.heard, []
+        self._evaluated, self._calls.kept = self._calls.kept, []
         # A loss that was named may well come into play later.
         if self.loss is None and not self._has_heard and not self._evaluated:
             raise ValueError(f"{self._silence()}. If it is called only later, name it with loss=")

@@ -7,7 +7,13 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from torchitl.distributed.exchange import gather_objects
 from torchitl.lightning._packages import Trainer
@@ -75,7 +81,9 @@ def _shuffles(loader: Any) -> bool:
         if type(batches) is not BatchSampler:  # any other may put like with like
             return False
         sampler = batches.sampler
-    return isinstance(sampler, _RANDOM_SAMPLERS) or getattr(sampler, "shuffle", False) is True
+    return isinstance(sampler, _RANDOM_SAMPLERS) or (
+        isinstance(sampler, DistributedSampler) and sampler.shuffle
+    )
 
 
 def thinned(rows: Tensor, limit: int) -> Tensor:

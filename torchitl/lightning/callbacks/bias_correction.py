@@ -2,17 +2,17 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from torchitl.lightning._packages import PACKAGES, LightningModule, Trainer
-from torchitl.lightning.callbacks._arguments import check_choice, find_module
+from torchitl._core.inputs import check_flag
+from torchitl.lightning._packages import LightningModule, Trainer
+from torchitl.lightning.callbacks._arguments import NamedByModules, check_choice, find_module
 from torchitl.lightning.callbacks._bias.centre import recent_centre
-from torchitl.lightning.callbacks._bias.output_bias import OutputBias, OutputSearch
-from torchitl.lightning.callbacks._bias.replay import Replay, Step, copied
+from torchitl.lightning.callbacks._bias.rescoring import Predict, Rescoring
+from torchitl.lightning.callbacks._bias.search import OutputBias, Search
 from torchitl.lightning.callbacks._listening import Call, ErrorCallback
 from torchitl.lightning.callbacks._samples import (
     Recent,
@@ -25,62 +25,17 @@ from torchitl.lightning.callbacks._samples import (
 
 _LONGEST_WINDOW = 4096
 _CARRIED = 128  # samples that outlive a correction, in case the next one comes a few samples later
-_WEIGHT_AVERAGING = tuple(
-    getattr(package.callbacks, name)
-    for package in PACKAGES
-    for name in ("WeightAveraging", "StochasticWeightAveraging")
-)
 
 
-class _Samples(NamedTuple):
-    """For each sample, the bias that makes its error 0. Unlike errors, it outlasts a correction."""
-
-    biases: Tensor  # (N, K), the newest last
-    simultaneous: int  # the most that came from the same weights
-
-
-class _CorrectingSave:
-    """Stands in for `trainer.save_checkpoint`, as a checkpoint of weights only calls no hook.
-
-    Unlike a closure it pickles, and in a copy of the Trainer it saves that copy.
-    """
-
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer, self.save = trainer, trainer.save_checkpoint
-        self.was_patched = "save_checkpoint" in vars(trainer)
-        self.corrections: list[Callable[[Trainer], None]] = []
-
-    @classmethod
-    def of(cls, trainer: Trainer, correct: Callable[[Trainer], None]) -> "_CorrectingSave":
-        """Callbacks share one, since they do not leave in the reverse of their order."""
-        save = vars(trainer).get("save_checkpoint")
-        if not isinstance(save, cls):
-            save = vars(trainer)["save_checkpoint"] = cls(trainer)
-        save.corrections.append(correct)
-        return save
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        for correct in self.corrections:
-            correct(self.trainer)
-        self.save(*args, **kwargs)
-
-    def remove(self) -> None:
-        if vars(self.trainer).get("save_checkpoint") is self:
-            del self.trainer.save_checkpoint
-            if self.was_patched:
-                vars(self.trainer)["save_checkpoint"] = self.save
-
-
-class BiasCorrection(ErrorCallback):
+class BiasCorrection(ErrorCallback, NamedByModules):
     """Shifts the output layer's bias so that the training errors are centred.
 
         bias ← bias + statistic(target - prediction)
 
     `ErrorEntropyLoss` needs this, as an entropy cannot see an offset. The shift is in place for
-    every validation, in every checkpoint and in the final model. It uses the errors of the latest
-    steps of all ranks, as far back as the offset has not drifted, which costs no forward pass.
-    Where an unshuffled loader makes the errors depend on their place in the epoch, as in a time
-    series, it scores up to 256 of the epoch's batches again.
+    every validation, in every checkpoint and in the final model. If the loader shuffles, it comes
+    from the errors of the latest steps of all ranks, which costs no forward pass. Otherwise up to
+    256 of the epoch's batches pass through the network again, in evaluation mode.
 
     Args:
         layer: The output layer, or its name in `named_modules()`. By default it is found in the
@@ -90,11 +45,19 @@ class BiasCorrection(ErrorCallback):
         statistic: "mean", or "median" for noise with outliers.
         loss: The module that is called as `loss(prediction, target)`, or its name. By default,
             the only torchitl loss on errors.
+        predict: A function from `(pl_module, batch)` to the arguments of the loss. Unshuffled data
+            needs it, unless the loss is given `network(x)` and y of an `(x, y)` batch.
+        shuffled: Says that the samples come in random order, where the loader does not show it.
 
     Example:
         >>> BiasCorrection("model.4", statistic="median").statistic
         'median'
     """
+
+    _kind = "BiasCorrection"
+    predict: Predict | None = None
+    shuffled = False
+    _needs_shift = False  # the same on all ranks, unlike what they have recorded
 
     def __init__(
         self,
@@ -102,65 +65,65 @@ class BiasCorrection(ErrorCallback):
         statistic: Literal["mean", "median"] = "mean",
         *,
         loss: str | nn.Module | None = None,
+        predict: Predict | None = None,
+        shuffled: bool = False,
     ) -> None:
         super().__init__(loss)
         check_choice("layer", layer)
+        check_flag("shuffled", shuffled)
         if statistic not in ("mean", "median"):
             raise ValueError(f"statistic must be 'mean' or 'median', got {statistic!r}")
+        if predict is not None and not callable(predict):
+            raise TypeError(f"predict must be a function of (pl_module, batch), got {predict!r}")
         self.layer, self.statistic = layer, statistic
+        self.predict, self.shuffled = predict, shuffled
         self._carried: Tensor | None = None
-        self._kept: tuple[int, Any] | None = None  # this step's index and batch, for the replay
-        self._is_ordered = False
-        self._is_due = False  # the same on all ranks, unlike what they have heard
-
-    @property
-    def state_key(self) -> str:
-        names = [choice for choice in (self.layer, self.loss) if isinstance(choice, str)]
-        return f"BiasCorrection{names or ''}"
 
     def state_dict(self) -> dict[str, Any]:
-        if self._carried is None:
-            return {}
-        return {"recent": self._carried, "is_ordered": self._is_ordered}
+        return {} if self._carried is None else {"recent": self._carried}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._carried = state_dict["recent"].cpu()
-        self._is_ordered = state_dict.get("is_ordered", False)
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: nn.Module, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
         if stage == "fit":
-            self._carried, self._is_ordered = None, False
+            self._carried = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
         for other in trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(other, _WEIGHT_AVERAGING):
+            if hasattr(other, "_average_model"):
                 raise ValueError(
                     f"BiasCorrection cannot centre the weights that {type(other).__name__} "
                     "averages, as it never sees their errors; use MEELoss, which learns the offset"
                 )
-        if self.layer is None:
-            layers = list(pl_module.named_modules())
-        else:
-            name, chosen = find_module(pl_module, self.layer, "BiasCorrection's layer")
-            layers = list(chosen.named_modules(prefix=name))
-        self._search = OutputSearch(self._loss, layers, self._note_bias)
-        if not self._search.candidates:
+        name, root = ("", pl_module)
+        if self.layer is not None:
+            name, root = find_module(pl_module, self.layer, "BiasCorrection's layer")  # type: ignore[assignment]
+        self._search = Search(root.named_modules(prefix=name))
+        if not self._search.names:
             raise self._no_output_layer()
-        self._recent, self._replay = Recent(_LONGEST_WINDOW), Replay()
-        self._cleanups += [self._search.stop, self._replay.steps.clear]
-        self._cleanups.append(_CorrectingSave.of(trainer, self._correct).remove)
+        if self._carried is not None and self._carried.ndim == 2:  # 0.1.0 stored no weights
+            self._carried = torch.stack([self._carried, torch.ones_like(self._carried)], -1)
+        self._recent = Recent(_LONGEST_WINDOW)
+        self._rescoring: Rescoring | None = None
+        self._cleanups += [self._search.hooks.close, _CentredSave.install(trainer).remove]
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        if self._search.output is None:
-            self._search.start()
+        if not self._rescoring and (self.predict or not (self.shuffled or shuffles(trainer))):
+            self._rescoring = Rescoring(trainer, self.predict, batch, batch_idx)
+        lacks_network = self._rescoring and self._rescoring.lacks_network
+        if lacks_network or not self._search.output:
+            self._search.start(self._loss, self._on_found)
+        if self._rescoring:
+            self._rescoring.before_step(trainer, batch, batch_idx)
+            if lacks_network:
+                self._rescoring.watch(pl_module, batch, self._search.hooks)
         self._note_bias()
-        # A step that takes a `dataloader_iter` has no batch here.
-        keeps = batch is not None and not shuffles(trainer) and self._replay.steps.wants(batch_idx)
-        self._kept = (batch_idx, copied(batch)) if keeps else None
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
@@ -169,14 +132,14 @@ class BiasCorrection(ErrorCallback):
         if self._search.moved and not any(self._search.moved):
             raise self._no_output_layer()
         if pl_module.automatic_optimization:
-            self._search.stop()
+            self._search.hooks.close()
             self._note_bias()  # L-BFGS changes it between the evaluations of one step
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._search.stop()
-        self._is_due = True
+        self._search.hooks.close()
+        self._needs_shift = True
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -188,71 +151,59 @@ class BiasCorrection(ErrorCallback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        # The other ranks may be gone, and the device or the step may be what failed.
+        # The other ranks may be gone, and the device or the network may be what failed.
         with contextlib.suppress(Exception):
-            if self._is_due:
-                self._is_ordered = self._is_ordered or self._replay.shows_order()
-                own = self._own_samples(trainer)
-                self._shift([own] if own else [])
+            self._correct(trainer, alone=True)
         super().on_exception(trainer, pl_module, exception)
 
+    def _choices(self) -> list[str | nn.Module | None]:
+        return [self.layer, self.loss]
+
     def _release(self) -> None:
-        self._is_due, self._kept = False, None
+        self._needs_shift, self._rescoring = False, None
         super()._release()
+
+    def _on_found(self, call: Call) -> None:
+        self._note_bias()
+        if self._rescoring and not self.predict:
+            self._rescoring.find_network(call)
 
     def _note_bias(self) -> None:
         if output := self._search.output:
             self._bias_in_step = output.bias.detach().flatten().clone()
 
     def _hear(self, calls: list[Call]) -> None:
-        if (output := self._search.output) and (own := self._own_calls(calls)):
-            biases = _biases(output, self._bias_in_step, own)
-            self._recent.add(biases)
-            if self._kept:
-                index, batch = self._kept
-                targets = _rows(output, [call.target for call in own])
-                self._replay.add(index, Step(batch, len(calls), targets, biases))
+        moved = self._search.moved  # the others are calls on other heads
+        calls = calls if all(moved) else list(itertools.compress(calls, moved))
+        if self._rescoring:
+            self._rescoring.after_step(calls)
+        elif calls and (output := self._search.output):
+            self._recent.add(_samples(output, self._bias_in_step, calls))
 
-    def _own_calls(self, calls: list[Call]) -> list[Call]:
-        """Without those on other heads."""
-        moved = self._search.moved
-        return calls if all(moved) else list(itertools.compress(calls, moved))
-
-    def _correct(self, trainer: Trainer) -> None:
-        if self._is_due:
-            self._is_due = False
-            if not self._is_ordered:
-                self._is_ordered = any(from_all_ranks(trainer, self._replay.shows_order()))
-            self._shift(from_all_ranks(trainer, self._own_samples(trainer)))
-
-    def _own_samples(self, trainer: Trainer) -> _Samples | None:
-        """This rank's, since the last correction; or those of the whole epoch, scored again."""
-        # A batch's own order is not one of time, and must not look like drift.
-        steps = [scattered(biases) for (biases,) in self._recent.batches]
-        self._recent.clear()
-        if self._is_ordered and (output := self._search.output):
-            bias = output.bias.detach().flatten()
-            replayed = map(self._own_calls, self._replay.run(trainer, self._loss))
-            if again := [_biases(output, bias, calls) for calls in replayed if calls]:
-                steps = [torch.cat(again)]
-        if not steps:
-            return None
-        biases = torch.cat(steps).cpu()
-        biases = biases[biases.isfinite().all(1)]
-        return _Samples(biases, max(map(len, steps))) if len(biases) else None
-
-    def _shift(self, ranks: list[_Samples]) -> None:
-        if not ranks or not (output := self._search.output):
+    def _correct(self, trainer: Trainer, alone: bool = False) -> None:
+        if not self._needs_shift:
             return
-        simultaneous = sum(each.simultaneous for each in ranks)
-        limit = max(_LONGEST_WINDOW, simultaneous)
-        biases = newest_of_ranks([each.biases for each in ranks], limit)
-        if self._carried is not None and not self._is_ordered:
-            biases = torch.cat([self._carried, biases])
-        self._carried = biases[-_CARRIED:].clone()
-        centre = recent_centre(biases, self.statistic, simultaneous)
+        self._needs_shift, output = False, self._search.output
+        # A batch's own order is not one of time, and must not look like drift.
+        steps = [scattered(samples) for (samples,) in self._recent.batches]
+        self._recent.clear()
+        if self._rescoring and self._rescoring.batches and output:
+            calls = self._rescoring.run(trainer, self._rescoring.batches.values())
+            bias = output.bias.detach().flatten()
+            steps = [torch.cat([_samples(output, bias, [call]) for call in calls])]
+        own = (torch.cat(steps).cpu(), max(map(len, steps))) if steps else None
+        ranks = list(filter(None, [own])) if alone else from_all_ranks(trainer, own)
+        if not ranks or not output:
+            return
+        simultaneous = sum(count for _, count in ranks)
+        samples = newest_of_ranks([rows for rows, _ in ranks], max(_LONGEST_WINDOW, simultaneous))
+        samples = samples.where(samples.isfinite().all(-1, keepdim=True), 0)
+        if not self._rescoring:
+            samples = samples if self._carried is None else torch.cat([self._carried, samples])
+            self._carried = samples[-_CARRIED:].clone()
+        centre = recent_centre(samples, self.statistic, simultaneous).view_as(output.bias)
         # Through `.data`, so that a checkpoint in mid-step does not spoil that step's graph.
-        output.bias.data.copy_(centre.view_as(output.bias))
+        output.bias.data.copy_(centre.where(centre.isfinite(), output.bias.data.cpu()))
 
     def _no_output_layer(self) -> ValueError:
         where = "the model" if self.layer is None else f"layer={self.layer!r}"
@@ -263,11 +214,40 @@ class BiasCorrection(ErrorCallback):
         )
 
 
-def _biases(output: OutputBias, bias: Tensor, calls: list[Call]) -> Tensor:
-    """The bias that would have made each error 0, in calls that were made with `bias`."""
-    return bias.addcdiv(_rows(output, [call.errors for call in calls]), output.slope, value=-1)
+def _samples(output: OutputBias, bias: Tensor, calls: list[Call]) -> Tensor:
+    """(N, K, 2): for each error the bias that would have made it 0, and its weight.
 
-
-def _rows(output: OutputBias, tensors: list[Tensor]) -> Tensor:
-    parts = [output.rows(each) for each in tensors]
+    Unlike the error, that outlasts a correction. `bias` is the one that the calls were made with.
+    """
+    parts = []
+    for call in calls:
+        biases = bias.addcdiv(output.rows(call.errors), output.slope, value=-1)
+        weights = torch.ones_like(biases) if call.weights is None else output.rows(call.weights)
+        parts.append(torch.stack([biases, weights.to(biases)], -1))
     return thinned(parts[0] if len(parts) == 1 else torch.cat(parts), _LONGEST_WINDOW)
+
+
+class _CentredSave:
+    """Stands in for `trainer.save_checkpoint`: a checkpoint of weights only calls no callback."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self.save = trainer, trainer.save_checkpoint
+        self.was_patched = "save_checkpoint" in vars(trainer)
+
+    @classmethod
+    def install(cls, trainer: Trainer) -> "_CentredSave":
+        if not isinstance(trainer.save_checkpoint, cls):  # one serves all callbacks
+            vars(trainer)["save_checkpoint"] = cls(trainer)
+        return vars(trainer)["save_checkpoint"]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, BiasCorrection):
+                callback._correct(self.trainer)
+        self.save(*args, **kwargs)
+
+    def remove(self) -> None:
+        if vars(self.trainer).get("save_checkpoint") is self:
+            del self.trainer.save_checkpoint
+            if self.was_patched:
+                vars(self.trainer)["save_checkpoint"] = self.save

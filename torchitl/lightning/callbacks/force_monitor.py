@@ -1,7 +1,7 @@
 """Watching the training errors as particles that attract each other."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +12,15 @@ from torchitl.functional._sigma import Sigma, checked_sigma, resolve_sigma
 from torchitl.functional.error import ErrorScale, kernel_width, per_output
 from torchitl.kernels import log_kernel_field
 from torchitl.lightning._packages import LightningModule, Trainer
-from torchitl.lightning.callbacks._arguments import as_count
+from torchitl.lightning.callbacks._arguments import (
+    as_count,
+    find_loss,
+    find_module,
+    others_like,
+    plain_name,
+)
 from torchitl.lightning.callbacks._figures import FigureSchedule
-from torchitl.lightning.callbacks._listening import Call, ErrorCallback
+from torchitl.lightning.callbacks._listening import ERROR_LOSSES, Call, ErrorCallback
 from torchitl.lightning.callbacks._samples import Recent, from_all_ranks, newest_of_ranks, thinned
 from torchitl.nn import CorrentropyLoss, ErrorEntropyLoss, MEELoss
 
@@ -34,11 +40,13 @@ class ForceMonitor(ErrorCallback):
         forces/force_mean     mean |F_i|, of the `information_forces`
         forces/force_max      max |F_i|
         forces/out_of_reach   the share of errors that the kernel no longer ties to the bulk
+        forces/not_finite     the share of all the epoch's errors that are NaN or infinite
 
     An error is out of reach beyond a gap of three kernel widths, 3√2 σ, from the densest part of
     the errors, even if it has company there; for `CorrentropyLoss`, beyond 3σ from 0. Several
     outputs are taken as the loss takes them: jointly, or one by one and averaged. TensorBoard also
-    gets a figure of the first output's field and forces.
+    gets a figure of the first output's field and forces. An error that is not finite is out of
+    reach, and has no part in the other values.
 
     Args:
         loss: The module that is called as `loss(prediction, target)`, or its name. By default,
@@ -46,7 +54,7 @@ class ForceMonitor(ErrorCallback):
         sigma: By default the loss's own, or Silverman's for a loss that has none.
         max_samples: How many errors to keep, from all ranks together.
         figure_every_n_epochs: By default there is one figure, when training ends.
-        prefix: Of the logged names.
+        prefix: Of the logged names. Monitors that share one add their loss's name to it.
 
     Example:
         >>> ForceMonitor("criterion", max_samples=512).max_samples
@@ -69,34 +77,41 @@ class ForceMonitor(ErrorCallback):
         self._recent = Recent(self.max_samples)
         self._pictured: tuple[Tensor, Tensor] | None = None
 
-    @property
-    def state_key(self) -> str:
-        return f"ForceMonitor{[self.prefix]}"
-
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
         self._recent.clear()
         self._pictured = None
+        self._counts: Any = 0  # of this epoch's errors that are not finite, and of all
+        self._name = self._own_prefix(trainer, pl_module)
+        self._figures.tag = f"{self._name}/field"
 
     @torch.no_grad()
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         batches = [rows for (rows,) in self._recent.batches]
         self._recent.clear()
-        own = (torch.cat(batches).cpu(), max(map(len, batches))) if batches else None
+        own = (
+            (torch.cat(batches).cpu(), max(map(len, batches)), self._counts.cpu())
+            if batches
+            else None
+        )
+        self._counts = 0
         ranks = from_all_ranks(trainer, own)
         if not ranks:
             return
         # The ranks may have ended on sequences of different lengths.
         alike = [each for each in ranks if each[0].shape[1] == ranks[0][0].shape[1]]
-        rows, batch_sizes = zip(*alike, strict=True)
+        rows, batch_sizes, _ = zip(*alike, strict=True)
         errors = newest_of_ranks(list(rows), self.max_samples).to(pl_module.device)
-        errors = errors[errors.isfinite().all(1)]
-        scores = dict.fromkeys(_SCORES, math.nan)
-        if len(errors):
+        finite = errors[errors.isfinite().all(1)]
+        scores = dict.fromkeys(_SCORES, math.nan) | {"out_of_reach": 1.0}
+        if len(finite):
             is_global = getattr(self._loss, "global_batch", False)
-            scores = self._scores(errors, sum(batch_sizes) if is_global else max(batch_sizes))
+            scores = self._scores(finite, sum(batch_sizes) if is_global else max(batch_sizes))
+            scores["out_of_reach"] += (1 - scores["out_of_reach"]) * (1 - len(finite) / len(errors))
+        not_finite, count = torch.stack([each[2] for each in ranks]).sum(0)
+        scores["not_finite"] = float(not_finite / count)
         for name, score in scores.items():
-            pl_module.log(f"{self.prefix}/{name}", score, sync_dist=True)
+            pl_module.log(f"{self._name}/{name}", score, sync_dist=True)
         self._figures.on_epoch_end(trainer, self._draw)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -111,6 +126,22 @@ class ForceMonitor(ErrorCallback):
             if self._recent.batches and self._recent.batches[-1][0].shape[1] != rows.shape[1]:
                 self._recent.clear()
             self._recent.add(thinned(rows, self.max_samples))
+            not_finite = (~rows.isfinite()).sum()
+            self._counts += torch.stack([not_finite, not_finite.new_full((), rows.numel())])
+
+    def _own_prefix(self, trainer: Trainer, pl_module: LightningModule) -> str:
+        """Lightning would average what two monitors log under one name."""
+        rivals = [
+            other
+            for other in others_like(trainer, self, ForceMonitor)
+            if other.prefix == self.prefix
+        ]
+        if not rivals:
+            return self.prefix
+        for other in rivals:
+            if find_loss(pl_module, other.loss, ERROR_LOSSES, "ForceMonitor") is self._loss:
+                raise ValueError("two ForceMonitors on one loss need a prefix= each")
+        return f"{self.prefix}/{plain_name(find_module(pl_module, self._loss, 'loss')[0])}"
 
     def _scores(self, errors: Tensor, batch_size: int) -> dict[str, float]:
         """Of errors shaped (N, K)."""

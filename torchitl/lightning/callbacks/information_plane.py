@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from torchitl.functional._means import as_alpha
@@ -15,6 +15,7 @@ from torchitl.functional._sigma import Sigma, checked_sigma
 from torchitl.lightning._packages import LightningModule, Trainer
 from torchitl.lightning.callbacks._arguments import as_count, find_module
 from torchitl.lightning.callbacks._figures import FigureSchedule
+from torchitl.lightning.callbacks._handover import Handover
 from torchitl.lightning.callbacks._layer_scores import LayerScores, layer_scores
 from torchitl.lightning.callbacks._listening import ListeningCallback
 from torchitl.lightning.callbacks._samples import Recent, Spread, from_all_ranks, shuffles, thinned
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _SPREAD_BATCHES = 32
+
+History = dict[str, dict[str, list[float]]]
 
 
 class _UnheardError(ValueError):
@@ -77,8 +80,28 @@ class InformationPlane(ListeningCallback):
         self.sigma, self.alpha = checked_sigma("sigma", sigma), as_alpha(alpha)
         self.max_samples, self.prefix = as_count("max_samples", max_samples), prefix
         self.input_key, self.target_key = input_key, target_key
-        self.history = self._empty_history()
+        self._history, self._handover = self._empty_history(), Handover()
         self._figures = FigureSchedule(f"{prefix}/paths", figure_every_n_epochs)
+
+    @property
+    def history(self) -> History:
+        """For each layer, the lists of "epoch" and of the three values."""
+        if (sent := self._handover.take()) is not None:
+            self._history = sent
+        return self._history
+
+    @history.setter
+    def history(self, history: History) -> None:
+        self._handover.clear()
+        self._history = history
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_history": self.history}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "history" in state:  # a pickle of 0.1.0
+            state |= {"_history": state.pop("history"), "_handover": Handover()}
+        vars(self).update(state)
 
     @property
     def state_key(self) -> str:
@@ -102,8 +125,8 @@ class InformationPlane(ListeningCallback):
         self._cleanups += [self._recent.clear, self._spread.clear]
         self._batch: list[Tensor] = []
         self._has_heard = False
-        self._taps = {
-            name: self._tap(find_module(pl_module, name, "InformationPlane's layer")[1], _output)
+        self._recorders = {
+            name: self._record(find_module(pl_module, name, "InformationPlane's layer")[1], _output)
             for name in self.layers
         }
 
@@ -114,8 +137,8 @@ class InformationPlane(ListeningCallback):
         if len(x) and self._is_wanted(trainer, batch_idx, len(x)):
             y = _entry(batch, "target_key", self.target_key)
             self._batch = [x.detach().clone(), y.detach().clone()]
-            for tap in self._taps.values():
-                tap.is_open = True
+            for recorder in self._recorders.values():
+                recorder.is_on = True
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
@@ -141,8 +164,9 @@ class InformationPlane(ListeningCallback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._figures.on_train_end(trainer, self._draw)
+        self._handover.write(trainer, self._history)
 
-    def _empty_history(self) -> dict[str, dict[str, list[float]]]:
+    def _empty_history(self) -> History:
         return {name: {key: [] for key in ("epoch", *LayerScores._fields)} for name in self.layers}
 
     def _keep_batch(self, trainer: Trainer, pl_module: LightningModule, batch_idx: int) -> None:
@@ -160,8 +184,8 @@ class InformationPlane(ListeningCallback):
                 limit = max(_SPREAD_BATCHES, math.ceil(self._share / len(variables[0])))
                 self._spread.add(batch_idx, self._batch_share(variables), limit)
         self._batch = []
-        for tap in self._taps.values():
-            tap.close()
+        for recorder in self._recorders.values():
+            recorder.stop()
 
     def _batch_share(self, variables: list[Tensor]) -> list[Tensor]:
         """Twice what each kept batch must give, as some may be small."""
@@ -192,8 +216,8 @@ class InformationPlane(ListeningCallback):
         """This step's input, target and layers, each (n, d)."""
         x, y = self._batch
         variables: dict[str, Any] = {"the input": x, "the target": y}
-        for name, tap in self._taps.items():
-            variables[f"layer {name!r}"] = tap.heard[-1] if tap.heard else None
+        for name, recorder in self._recorders.items():
+            variables[f"layer {name!r}"] = recorder.kept[-1] if recorder.kept else None
         for name, values in variables.items():
             if values is None:
                 raise _UnheardError(
@@ -226,7 +250,7 @@ class InformationPlane(ListeningCallback):
             plot.information_plane(self.history, ax=ax)
 
 
-def _output(args: tuple, kwargs: dict, output: Any) -> Tensor | None:
+def _output(layer: nn.Module, args: tuple, kwargs: dict, output: Any) -> Tensor | None:
     """A copy, since the next layer may work in place."""
     while isinstance(output, (tuple, list, Mapping)) and output:
         output = next(iter(output.values() if isinstance(output, Mapping) else output))

@@ -6,14 +6,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
 from torchitl._core.inputs import as_positive
-from torchitl.lightning._packages import Callback, LightningModule, Trainer
-from torchitl.lightning.callbacks._arguments import as_count, check_choice, find_loss, is_compiled
+from torchitl.lightning._packages import LightningModule, Trainer
+from torchitl.lightning.callbacks._arguments import (
+    NamedByModules,
+    as_count,
+    check_choice,
+    find_loss,
+    find_module,
+    is_compiled,
+)
+from torchitl.lightning.callbacks._handover import Handover
 from torchitl.nn.base import KernelLoss
 
+_NO_LENGTH = "KernelAnnealing cannot tell how long the run is; give it steps="
 
-class KernelAnnealing(Callback):
+
+class KernelAnnealing(NamedByModules):
     """Shrinks the loss's bandwidth from `start` at the first step to `end` at the last.
 
         σ = start · (end / start)^t,   with t from 0 to 1
@@ -35,6 +46,9 @@ class KernelAnnealing(Callback):
         1.0
     """
 
+    _kind = "KernelAnnealing"
+    _stored: float | None = None  # from the checkpoint that this call of the Trainer was given
+
     def __init__(
         self,
         start: float,
@@ -47,40 +61,51 @@ class KernelAnnealing(Callback):
         self.start, self.end = as_positive("start", start), as_positive("end", end)
         self.steps = None if steps is None else as_count("steps", steps)
         self.loss = loss
-        self._sigma: float | None = None
+        self._sigma: float | None = None  # where training stands
+        self._handover = Handover()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_handover": Handover(), **state})  # a pickle of 0.1.0 has none
 
     def sigma_at(self, progress: float) -> float:
         """σ at a share of the run, from 0 to 1."""
         return self.end if progress >= 1 else self.start * (self.end / self.start) ** progress
 
-    @property
-    def state_key(self) -> str:
-        return f"KernelAnnealing{[self.loss] if isinstance(self.loss, str) else ''}"
-
     def state_dict(self) -> dict[str, Any]:
-        return {} if self._sigma is None else {"sigma": self._sigma}
+        sigma = self._sigma or self._stored
+        return {} if sigma is None else {"sigma": sigma}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._sigma = state_dict["sigma"]
+        self._stored = state_dict["sigma"]
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage != "fit" or trainer.global_step == 0:
-            self._sigma = None  # until a checkpoint says otherwise
+    def setup(self, trainer: Trainer, pl_module: nn.Module, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage == "fit":
+            self._handover.clear()
+            self._sigma = self._sigma if trainer.global_step else None
+        self._stored = self._handover.read()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.steps is None and trainer.max_steps == -1 and trainer.max_epochs in (None, -1):
-            raise ValueError(
-                "KernelAnnealing cannot tell how long the run is; "
-                "give it steps=, or the Trainer max_epochs or max_steps"
-            )
-        loss = self._loss = self._find_loss(pl_module)
+            raise ValueError(f"{_NO_LENGTH}, or the Trainer max_epochs or max_steps")
+        loss = self._find_loss(pl_module)
+        # Weight averaging works on a copy of the model, and would average a tensor σ too.
+        name = find_module(pl_module, loss, "the loss")[0]
+        averages = [getattr(each, "_average_model", None) for each in trainer.callbacks]  # type: ignore[attr-defined]
+        copies = [each.module for each in averages if isinstance(each, AveragedModel)]
+        self._losses = [loss, *(each.get_submodule(name) for each in copies)]
         if is_compiled(pl_module) and not isinstance(loss.sigma, Tensor):
-            # A number that changes would be compiled anew at each step.
-            del loss.sigma
+            # A number that changes would be compiled anew at each step. It is no buffer, as the
+            # model's buffers must stay those of its copies.
             dtype = torch.float64 if pl_module.dtype == torch.float64 else torch.float32
-            sigma = torch.ones((), dtype=dtype, device=pl_module.device)
-            loss.register_buffer("sigma", sigma, persistent=False)
-        self._set(self.start if self._sigma is None else self._sigma)
+            loss.sigma = torch.ones((), dtype=dtype, device=pl_module.device)
+        self._anneal(self._stored or self._sigma or self.start)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        loss, self._losses = self._losses[0], []
+        if "sigma" not in loss._buffers:
+            loss.sigma = self._sigma  # type: ignore[assignment]
+        self._handover.write(trainer, self._sigma)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -89,10 +114,10 @@ class KernelAnnealing(Callback):
         if trainer.global_step and self._sigma is not None:
             # A run that goes on with a higher limit must not turn back.
             sigma = statistics.median([sigma, self._sigma, self.end])
-        self._set(sigma)
+        self._anneal(sigma)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        name = f"kernel_sigma/{self.loss}" if isinstance(self.loss, str) else "kernel_sigma"
+        name = "/".join(["kernel_sigma", *(self._names or [])])
         pl_module.log(name, self._sigma or self.start, sync_dist=True)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -100,9 +125,11 @@ class KernelAnnealing(Callback):
             self.on_test_start(trainer, pl_module)
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._sigma is not None:  # a checkpoint is scored at the width that it was saved with
-            self._loss = self._find_loss(pl_module)
-            self._set(self._sigma)
+        if self._stored is not None:  # a checkpoint is scored at the width that it was saved with
+            _set_sigma(self._find_loss(pl_module), self._stored)
+
+    def _choices(self) -> list[str | nn.Module | None]:
+        return [self.loss]
 
     def _find_loss(self, pl_module: LightningModule) -> nn.Module:
         loss = find_loss(pl_module, self.loss, (KernelLoss,), "KernelAnnealing")
@@ -117,13 +144,10 @@ class KernelAnnealing(Callback):
             )
         return loss
 
-    def _set(self, sigma: float) -> None:
+    def _anneal(self, sigma: float) -> None:
         self._sigma = sigma
-        if isinstance(self._loss.sigma, Tensor):
-            dtype = torch.promote_types(self._loss.sigma.dtype, torch.float32)
-            self._loss.sigma = torch.full_like(self._loss.sigma, sigma, dtype=dtype)
-        else:
-            self._loss.sigma = sigma  # type: ignore[assignment]
+        for loss in self._losses:
+            _set_sigma(loss, sigma)
 
     def _progress(self, trainer: Trainer, batch_idx: int) -> float:
         """By the Trainer's own counters, which a resumed run restores."""
@@ -141,7 +165,17 @@ class KernelAnnealing(Callback):
             total *= per_epoch
         elif trainer.max_steps != -1:
             return by_steps
+        elif total == 1:
+            raise ValueError(f"{_NO_LENGTH}, as the loader of its only epoch has no length")
         return max(by_steps, _share(done, total))
+
+
+def _set_sigma(loss: nn.Module, sigma: float) -> None:
+    if isinstance(loss.sigma, Tensor):
+        dtype = torch.promote_types(loss.sigma.dtype, torch.float32)
+        loss.sigma = torch.full_like(loss.sigma, sigma, dtype=dtype)
+    else:
+        loss.sigma = sigma  # type: ignore[assignment]
 
 
 def _share(done: int, total: int) -> float:

@@ -1,11 +1,9 @@
-"""The centre of samples that may drift."""
+"""The centre of weighted samples that may drift."""
 
 import math
 
 import torch
 from torch import Tensor
-
-from torchitl._core.order import median_of_sorted, quartile, sort_values
 
 _SHORTEST_WINDOW = 64
 _AGREEMENT = 1.5  # in standard errors
@@ -14,32 +12,31 @@ _AGREEMENT = 1.5  # in standard errors
 def recent_centre(samples: Tensor, statistic: str, simultaneous: int) -> Tensor:
     """Each column's centre, over the longest window at the end that agrees with all shorter ones.
 
-    A short window is noisy, and a long one lags while the other weights still move the offset.
-    This is the rule of intersecting confidence intervals.
-
-    Args:
-        samples: (N, K), the newest last.
-        statistic: "mean" or "median".
-        simultaneous: How many samples came from the same weights, and so cannot drift.
+    A short window is noisy, and a long one lags while training still moves the offset. This is
+    the rule of intersecting confidence intervals. `samples` is (N, K, 2), of values and weights,
+    the newest last. Any `simultaneous` of them come from one step, and so cannot drift.
     """
-    count = len(samples)
-    doublings = max(round(math.log2(count / max(_SHORTEST_WINDOW, simultaneous))), 0)
-    sizes = [count >> halvings for halvings in range(doublings, -1, -1)]
-    columns = samples.T.contiguous()
-    estimates = [_centre_and_error(columns[:, -size:], statistic) for size in sizes]
+    values, weights = samples.permute(2, 1, 0).double()
+    doublings = max(round(math.log2(len(samples) / max(_SHORTEST_WINDOW, simultaneous))), 0)
+    sizes = [len(samples) >> halvings for halvings in range(doublings, -1, -1)]
+    estimates = [_estimate(values[:, -size:], weights[:, -size:], statistic) for size in sizes]
     centres, errors = (torch.cat(each, 1) for each in zip(*estimates, strict=True))
-    low = (centres - _AGREEMENT * errors).cummax(1).values
-    high = (centres + _AGREEMENT * errors).cummin(1).values
-    longest = ((low <= high).sum(1, keepdim=True) - 1).clamp(min=0)
-    return centres.gather(1, longest).squeeze(1)
+    low = (centres - _AGREEMENT * errors).nan_to_num(-math.inf).cummax(1).values
+    high = (centres + _AGREEMENT * errors).nan_to_num(math.inf).cummin(1).values
+    return centres.gather(1, (low <= high).sum(1, keepdim=True) - 1).squeeze(1)
 
 
-def _centre_and_error(columns: Tensor, statistic: str) -> tuple[Tensor, Tensor]:
-    """The statistic of each row and its standard error, (K, 1)."""
-    root = math.sqrt(columns.shape[1])
+def _estimate(values: Tensor, weights: Tensor, statistic: str) -> tuple[Tensor, Tensor]:
+    """Each row's statistic and its standard error, (K, 1); NaN for a row without weight."""
+    shares = weights / weights.sum(1, keepdim=True)
     if statistic == "mean":
-        std, mean = torch.std_mean(columns, 1, correction=0, keepdim=True)
-        return mean, std / root
-    ordered = sort_values(columns)
-    # For normal data the median's standard error is 0.93 interquartile ranges over √n.
-    return median_of_sorted(ordered), (quartile(ordered, 3) - quartile(ordered, 1)) / root
+        centre = (shares * values).sum(1, keepdim=True)
+        spread = (shares * (values - centre).square()).sum(1, keepdim=True).sqrt()
+    else:
+        ordered, order = values.sort(1)
+        below = shares.gather(1, order).cumsum(1)
+        low, centre, high = (
+            ordered.gather(1, (below < level).sum(1, keepdim=True)) for level in (0.25, 0.5, 0.75)
+        )
+        centre, spread = centre + 0 * below[:, :1], high - low  # about 1.25 std, as a median needs
+    return centre, spread * shares.norm(dim=1, keepdim=True)
