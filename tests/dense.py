@@ -25,6 +25,16 @@ def shares(weights, points):
     return weights / weights.sum(-1, keepdim=True)
 
 
+def robust_rms(x, weights=None):
+    own = kept = shares(weights, x)[..., None]
+    for _ in range(3):
+        squares = ((x - (kept * x).sum(-2, keepdim=True)) ** 2).sum(-1, keepdim=True)
+        variance = (kept * squares).sum(-2, keepdim=True)
+        kept = own * (-squares / (3 * variance)).exp()
+        kept = kept / kept.sum(-2, keepdim=True)
+    return (variance / 2).sqrt()
+
+
 def log_weighted_sum(logs, weights, dim):
     """log Σ weights exp(logs), with the right gradient at a weight of 0."""
     peak = logs.where(weights > 0, -math.inf).amax(dim, keepdim=True).detach()

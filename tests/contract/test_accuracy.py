@@ -100,7 +100,7 @@ def test_many_dimensions(measure, path, dimensions, sigma):
 @pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
 def test_a_sample_that_is_not_finite_spoils_only_its_set(measure, path, poison):
     for name in measure.samples:
-        for sigma in (0.7, "silverman", "median"):
+        for sigma in (0.7, "silverman", "robust_rms"):
             arguments = measure.arguments(path.dimensions[-1], (3,), sigma, shrink=2)
             arguments = converted(arguments, torch.float32, path.device)
             clean = measure(**arguments)

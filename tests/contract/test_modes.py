@@ -81,7 +81,7 @@ def test_vectorised_backward_pass(measure, small):
     assert_near(_flat(vectorised), _flat(plain), 1e-10)
 
 
-@pytest.mark.parametrize("sigma", [0.7, "silverman", "median", "diffusion"])
+@pytest.mark.parametrize("sigma", [0.7, "robust_rms", "median", "diffusion"])
 def test_vmap_equals_a_loop(measure, sigma):
     arguments = measure.arguments(2, (3,), weighted=True, shrink=4)
     del arguments["sigma"]
@@ -93,10 +93,10 @@ def test_vmap_equals_a_loop(measure, sigma):
     assert_near(mapped, torch.stack(looped), 1e-10)
 
 
-@pytest.mark.parametrize("form", ["number", "learnable", "median"])
+@pytest.mark.parametrize("form", ["number", "learnable", "rule"])
 def test_compiles_to_one_graph(measure, form):
     torch.compiler.reset()
-    sigma = {"number": 0.75, "learnable": torch.tensor([0.75, 0.5]).double(), "median": "median"}[
+    sigma = {"number": 0.75, "learnable": torch.tensor([0.75, 0.5]).double(), "rule": "robust_rms"}[
         form
     ]
     arguments = measure.arguments(2, (2,), sigma, weighted=form != "number", shrink=4)

@@ -59,6 +59,8 @@ CASES = {
         {"sigma": learned(0.6, 0.9)},
         lambda z, y: (z, (z * y)[y[:, 0] > 0]),
     ),
+    "divergence, rule": (torchitl.CSDivergenceLoss, {}, lambda z, y: (z, (z * y)[y[:, 0] > 0])),
+    "divergence, silverman": (torchitl.CSDivergenceLoss, {"sigma": "silverman"}, pair),
     "divergence, far apart": (torchitl.CSDivergenceLoss, {"sigma": 1.0}, lambda z, y: (z, y + 99)),
     "divergence, weights": (torchitl.CSDivergenceLoss, {}, lambda z, y: (z, y, None, weights(y))),
     "information": (torchitl.MutualInformationLoss, {"sigma_y": learned(0.6)}, pair),

@@ -202,7 +202,10 @@ def test_defaults_train_wide_embeddings_of_any_scale(module, scale):
     other = torch.arange(96.0) % 2 if module is torchitl.MutualInformationLoss else other
     objective, statistic = {
         torchitl.EntropyLoss: (lambda: loss(scale * x), x.std),
-        torchitl.MatrixEntropyLoss: (lambda: loss(scale * x), x.std),
+        torchitl.MatrixEntropyLoss: (
+            lambda: loss(scale * x),
+            lambda: torch.pdist(x).quantile(0.1) / x.std(),
+        ),
         torchitl.CSDivergenceLoss: (
             lambda: loss(scale * x, scale * other),
             lambda: (other - x).mean(),

@@ -50,6 +50,13 @@ def as_positive(name: str, value: object) -> float:
     return number
 
 
+def as_alpha(alpha: object) -> float:
+    order = as_number("alpha", alpha)
+    if not order >= 0:
+        raise ValueError(f"alpha must be 0 or more, got {alpha}")
+    return order
+
+
 def as_points(name: str, samples: Tensor) -> Tensor:
     """Samples as (..., N, d)."""
     check_tensor(name, samples)

@@ -12,18 +12,24 @@ from torch import Tensor
 from torchitl._core.inputs import as_floats, as_points, batch_shape, result_dtype, with_batch
 from torchitl._core.order import Values
 from torchitl._core.weights import as_weights
+from torchitl.kernels.rms_width import LEAST_WIDTH
 
 _SHRINK = 4  # exact, and then no difference of finite samples overflows
 
 
 def detached_points(x: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """The shrunk samples as (..., N, d) floats, and which of them are no padding, (..., N)."""
-    points = as_floats(as_points("x", x).detach())[0] / _SHRINK
+    points, shares = with_weights(as_floats(as_points("x", x).detach())[0] / _SHRINK, weights)
+    return points, None if shares is None else shares != 0
+
+
+def with_weights(points: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The points and their checked weights, which sum to 1, with equal batch axes."""
     if weights is None:
         return points, None
-    present = as_weights("weights", weights, points) != 0
-    batch = batch_shape({"x": points.shape[:-2], "weights": present.shape[:-1]})
-    return with_batch(points, batch, 2), with_batch(present, batch, 1)
+    shares = as_weights("weights", weights, points)
+    batch = batch_shape({"x": points.shape[:-2], "weights": shares.shape[:-1]})
+    return with_batch(points, batch, 2), with_batch(shares, batch, 1)
 
 
 def search_each_set(
@@ -41,7 +47,8 @@ def search_each_set(
 def as_width(width: Values, x: Tensor) -> Tensor:
     """Finish a (..., 1, 1) or (..., 1, d) width of the shrunk samples `x`.
 
-    A constant column has no scale, so it takes the widest column's, and a constant set takes 1.
+    A constant column has no scale, so it takes the widest column's. A constant set takes the
+    least width, so that total collapse has the lowest entropy.
     """
     shape = width.shape[:-2] if x.ndim == 1 and width.ndim == 2 else width.shape
     if isinstance(width, np.ndarray):
@@ -52,4 +59,5 @@ def as_width(width: Values, x: Tensor) -> Tensor:
     if width.shape[-1] > 1:
         width = torch.where(width == 0, width.amax(-1, keepdim=True), width)
     limits = torch.finfo(width.dtype)
-    return width.masked_fill(width == 0, 1).clamp(limits.tiny, limits.max).reshape(shape)
+    width = width.masked_fill(width == 0, LEAST_WIDTH[width.dtype])
+    return width.clamp(limits.tiny, limits.max).reshape(shape)

@@ -1,7 +1,8 @@
 """Measures of the global batch for which each rank sums only its own rows."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from torchitl.distributed.exchange import (
 )
 from torchitl.functional._parzen import Parzen
 from torchitl.functional._samples import one_set, two_sets
-from torchitl.functional._sigma import Sigma
+from torchitl.functional._sigma import Sigma, named_rule
 from torchitl.kernels import Width, log_mean_kernel
 
 
@@ -40,9 +41,12 @@ def quadratic_entropy(x: Tensor, sigma: Sigma) -> Tensor:
     if world_size() == 1:
         return functional.quadratic_entropy(x, sigma)
     (shared,) = exchange({"x": x}, {}, 1)
-    p = one_set(shared.whole, sigma)
-    (log_potential,) = _log_totals([_rows_of_potential(p, shared.own)])
-    return p.result(-p.log_normaliser() - log_potential)
+
+    def entropy(p: Parzen) -> Tensor:
+        (log_potential,) = _log_totals([_rows_of_potential(p, shared.own)])
+        return -p.log_normaliser() - log_potential
+
+    return _evaluate(entropy, [one_set(shared.whole, sigma)], sigma)
 
 
 def cs_divergence(x: Tensor, y: Tensor, sigma: Sigma) -> Tensor:
@@ -65,18 +69,55 @@ def cs_divergence(x: Tensor, y: Tensor, sigma: Sigma) -> Tensor:
     if world_size() == 1:
         return functional.cs_divergence(x, y, sigma)
     xs, ys = exchange({"x": x, "y": y}, {}, 1)
-    p, q = two_sets(xs.whole, ys.whole, sigma)
+    divergence = functools.partial(_cs_divergence, own_x=xs.own, own_y=ys.own)
+    return _evaluate(divergence, two_sets(xs.whole, ys.whole, sigma), sigma)
+
+
+def _cs_divergence(p: Parzen, q: Parzen, own_x: slice, own_y: slice) -> Tensor:
     pairs = p.points.shape[-2] * q.points.shape[-2]
-    across = _log_share(p.points[..., xs.own, :], q.points.detach(), p.sigma, pairs)
+    across = _log_share(p.points[..., own_x, :], q.points.detach(), p.sigma, pairs)
     within_x, within_y, between = _log_totals(
-        [_rows_of_potential(p, xs.own), _rows_of_potential(q, ys.own), across]
+        [_rows_of_potential(p, own_x), _rows_of_potential(q, own_y), across]
     )
     if q.points.requires_grad:
         # The rows of y cover the same pairs again, so they give y's gradient and nothing else.
         fixed = p.sigma.detach() if isinstance(p.sigma, Tensor) else p.sigma
-        back = _log_share(q.points[..., ys.own, :], p.points.detach(), fixed, pairs)
+        back = _log_share(q.points[..., own_y, :], p.points.detach(), fixed, pairs)
         between = between + _gradient_of_share(back, between.detach())
-    return p.result(within_x + within_y - 2 * between)
+    return within_x + within_y - 2 * between
+
+
+def _evaluate(measure: Callable[..., Tensor], sets: Sequence[Parzen], sigma: Sigma) -> Tensor:
+    if named_rule(sigma) and torch.is_grad_enabled():
+        return sets[0].result(_with_gradient_through_width(measure, sets))
+    return sets[0].result(measure(*sets))
+
+
+@outside_compiled_graphs
+def _with_gradient_through_width(measure: Callable[..., Tensor], sets: Sequence[Parzen]) -> Tensor:
+    """A rule's width depends on this rank's samples, and acts in every rank's rows.
+
+    So the ranks add up their gradients by it. They take all gradients at once, which costs no more
+    and keeps the backward pass free of communication.
+    """
+    first = sets[0]
+    width = first.sigma
+    if not isinstance(width, Tensor):  # this rank needs no gradient, but others may
+        width = first.points.new_full((1, 1), width)
+    leaf = width.detach().requires_grad_()
+    points = [p.points.detach().requires_grad_(p.points.requires_grad) for p in sets]
+    value = measure(*(p._replace(points=x, sigma=leaf) for p, x in zip(sets, points, strict=True)))
+    moving = [(p.points, x) for p, x in zip(sets, points, strict=True) if x.requires_grad]
+    by_width, *by_points = torch.autograd.grad(
+        value.sum(), [leaf, *(x for _, x in moving)], materialize_grads=True
+    )
+    by_width = torch.stack(all_gather(by_width.contiguous())).sum(0)
+    value = value.detach()
+    for (tensor, fixed), slope in zip(
+        [(width, leaf), *moving], [by_width, *by_points], strict=True
+    ):
+        value = value + (slope * (tensor - fixed.detach())).sum((-2, -1))
+    return value
 
 
 def _rows_of_potential(p: Parzen, own: slice) -> Tensor:

@@ -5,15 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchitl._core.inputs import as_number
 from torchitl.kernels.pairs import MAX_EXPONENT
-
-
-def as_alpha(alpha: float) -> float:
-    order = as_number("alpha", alpha)
-    if not order >= 0:
-        raise ValueError(f"alpha must be 0 or more, got {alpha}")
-    return order
 
 
 def log_power_mean(logs: Tensor, weights: Tensor | None, power: float) -> Tensor:

@@ -105,7 +105,8 @@ def _estimates(
     batch = batch_shape(shapes)
     sets = [each.expanded(batch) for each in sets] if batch else sets
     seen = sets[:pool]
-    width = resolve_sigma(sigma_name, sigma, [p.points for p in seen], [p.weights for p in seen])
+    points, own_weights = [p.points for p in seen], [p.weights for p in seen]
+    width = resolve_sigma(sigma_name, sigma, points, own_weights, differentiate=True)
     sets = [Parzen(each.points, each.weights, width, dtype) for each in sets]
     if isinstance(width, Tensor) and width.shape[:-2] != batch:
         batch = batch_shape(shapes | {sigma_name: width.shape[:-2]})

@@ -1,5 +1,6 @@
 """From any form of `sigma` to a number or a tensor."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -9,10 +10,12 @@ import torch
 from torch import Tensor
 
 from torchitl._core.autograd import needs_gradient
-from torchitl._core.devices import can_read
+from torchitl._core.devices import can_read, to_numpy
 from torchitl._core.inputs import as_positive, check_tensor
-from torchitl.bandwidth import RULES
+from torchitl._core.private import is_transformed
+from torchitl.bandwidth import RULES, robust_rms
 from torchitl.kernels import Width
+from torchitl.kernels.rms_width import rms_width
 
 Rule = Callable[[Tensor], Tensor | float]
 Sigma = float | Tensor | str | Rule
@@ -35,16 +38,40 @@ def checked_sigma(name: str, sigma: Sigma) -> Sigma:
     return sigma
 
 
-def resolve_sigma(
-    name: str, sigma: Sigma, sets: Sequence[Tensor], weights: Sequence[Tensor | None]
-) -> Width:
-    """A float, or a tensor (..., 1, 1) or (..., 1, d). A rule sees the pooled sets."""
-    sigma = checked_sigma(name, sigma)
+def named_rule(sigma: Sigma) -> Rule | None:
+    """The rule of `torchitl.bandwidth` that `sigma` is or names, if any."""
     if isinstance(sigma, str):
-        sigma = RULES[sigma]
+        return RULES.get(sigma)
+    return sigma if callable(sigma) and sigma in RULES.values() else None
+
+
+def held_fixed(sigma: Sigma) -> Sigma:
+    """`sigma` for a loss on errors, whose gradient must shrink them although the width follows."""
+    rule = named_rule(sigma)
+    return sigma if rule is None else functools.partial(rule)  # as a user's callable, detached
+
+
+def resolve_sigma(
+    name: str,
+    sigma: Sigma,
+    sets: Sequence[Tensor],
+    weights: Sequence[Tensor | None],
+    *,
+    differentiate: bool = False,
+) -> Width:
+    """A float, or a tensor (..., 1, 1) or (..., 1, d). A rule sees the pooled sets.
+
+    With `differentiate`, the width of a named rule has a gradient by the samples.
+    """
+    sigma = checked_sigma(name, sigma)
+    rule = named_rule(sigma)
+    if rule is not None:
+        sets = sets if differentiate else [each.detach() for each in sets]
+        width = _differentiable_width(rule, sets, weights)
+        return width.item() if is_fixed_number(width) else width
     from_rule = callable(sigma)
     if callable(sigma):
-        sigma = _apply_rule(sigma, *_pooled(sets, weights))
+        sigma = _width_from_callable(sigma, *_pooled(sets, weights))
     if isinstance(sigma, Tensor):
         if not is_fixed_number(sigma):
             return _as_tensor_width(name, sigma, sets[0], from_rule)
@@ -61,32 +88,61 @@ def is_fixed_number(sigma: Tensor) -> bool:
     return single and can_read(sigma) and not needs_gradient([sigma])
 
 
+def _differentiable_width(
+    rule: Rule, sets: Sequence[Tensor], weights: Sequence[Tensor | None]
+) -> Tensor:
+    """Were the width a constant, a scale-free measure's gradient would still say "shrink"."""
+    if rule is robust_rms:
+        return rms_width(*_mixture(sets, weights))
+    points, present = _pooled(sets, weights)
+    width = rule(points, weights=present).to(points.dtype)  # type: ignore[call-arg, union-attr]
+    if not (needs_gradient(sets) or is_transformed()):
+        return width
+    # Order statistics and searches have no useful gradient, so they borrow that of `rms_width`.
+    shares = None if present is None else present.to(points.dtype) / present.sum(-1, keepdim=True)
+    if width.shape[-1] == 1:
+        smooth = rms_width(points, shares)
+    else:
+        columns = points.mT[..., None]
+        shares = None if shares is None else shares[..., None, :].expand(columns.shape[:-1])
+        smooth = rms_width(columns, shares).squeeze(-1).mT
+    return width * (smooth / smooth.detach())
+
+
+def _mixture(
+    sets: Sequence[Tensor], weights: Sequence[Tensor | None]
+) -> tuple[Tensor, Tensor | None]:
+    """The sets as one, in which each has the same total weight: a small set is no outlier."""
+    if len(sets) == 1:
+        return sets[0], weights[0]
+    points = torch.cat(list(sets), -2)
+    if all(own is None for own in weights) and sets[0].shape == sets[1].shape:
+        return points, None
+    shares = [
+        each.new_ones(each.shape[:-1]) / each.shape[-2] if own is None else own
+        for each, own in zip(sets, weights, strict=True)
+    ]
+    return points, torch.cat(shares, -1) / len(sets)
+
+
 def _pooled(
     sets: Sequence[Tensor], weights: Sequence[Tensor | None]
 ) -> tuple[Tensor, Tensor | None]:
-    if len(sets) == 1:
-        return sets[0].detach(), weights[0]
-    points = torch.cat([each.detach() for each in sets], -2)
-    if all(each is None for each in weights):
-        return points, None
-    filled = [
-        each.new_ones(each.shape[:-1]) if own is None else own
-        for each, own in zip(sets, weights, strict=True)
-    ]
-    return points, torch.cat(filled, -1)
+    """The sets as one, and which of its samples are no padding."""
+    points, shares = _mixture(sets, weights)
+    return points, None if shares is None or all(own is None for own in weights) else shares.ne(0)
 
 
-def _apply_rule(rule: Rule, points: Tensor, weights: Tensor | None) -> Tensor | float:
-    if weights is None:
+def _width_from_callable(rule: Rule, points: Tensor, present: Tensor | None) -> Tensor | float:
+    points = points.detach()
+    if present is None:
         return rule(points)
-    if rule in RULES.values():
-        return rule(points, weights=weights)  # type: ignore[call-arg]
     # The user's rule knows nothing of padding, so each set is shown to it without.
     widths = [
         torch.as_tensor(rule(each[kept]), dtype=points.dtype, device=points.device).reshape(1, -1)
         for each, kept in zip(
             points.reshape(-1, *points.shape[-2:]),
-            weights.reshape(-1, weights.shape[-1]) != 0,
+            present.reshape(-1, present.shape[-1]),
             strict=True,
         )
     ]
@@ -103,7 +159,7 @@ def _as_tensor_width(name: str, sigma: Tensor, points: Tensor, from_rule: bool) 
         )
     width = width.to(points.device, points.dtype)
     if can_read(width):
-        values = width.numpy(force=True)
+        values = to_numpy(width)
         if np.count_nonzero((values > 0) & (values < math.inf)) == values.size:
             return width
         # A rule gives NaN or inf for such samples, and those must reach the result.

@@ -10,7 +10,7 @@ from torchitl.functional._joint import check_same_count
 from torchitl.functional._means import weighted_mean
 from torchitl.functional._parzen import normalised, per_sample
 from torchitl.functional._samples import in_one_space, one_set
-from torchitl.functional._sigma import Sigma
+from torchitl.functional._sigma import Sigma, held_fixed
 from torchitl.kernels import Width
 
 
@@ -68,7 +68,7 @@ def correntropy_loss(input: Tensor, target: Tensor, sigma: Sigma) -> Tensor:
         tensor(0.5000)
     """
     predicted, wanted = paired(input=input, target=target)
-    errors = one_set(torch.atleast_1d(wanted - predicted), sigma)
+    errors = one_set(torch.atleast_1d(wanted - predicted), held_fixed(sigma))
     loss = -_exponents(errors.points, math.sqrt(2) * errors.sigma).expm1().mean()
     return loss.to(result_dtype(input, target))
 

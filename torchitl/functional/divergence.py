@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from torchitl._core.devices import can_read, widest_float, without_autocast
-from torchitl._core.inputs import batch_shape, check_tensor, result_dtype, with_batch
+from torchitl._core.inputs import as_alpha, batch_shape, check_tensor, result_dtype, with_batch
 from torchitl._core.weights import as_weights
 from torchitl.functional._conditional import Fields, conditional_fields
 from torchitl.functional._joint import aligned, check_same_count, second_sigma
-from torchitl.functional._means import as_alpha, log_power_mean
+from torchitl.functional._means import log_power_mean
 from torchitl.functional._parzen import times_exp
 from torchitl.functional._samples import in_one_space, one_set, two_sets
 from torchitl.functional._sigma import Sigma

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from torchitl._core.inputs import check_flag
-from torchitl.functional._means import as_alpha, log_power_mean
+from torchitl._core.inputs import as_alpha, check_flag
+from torchitl.functional._means import log_power_mean
 from torchitl.functional._samples import one_set
 from torchitl.functional._sigma import Sigma
 

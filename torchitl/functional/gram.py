@@ -7,8 +7,14 @@ import torch
 from torch import Tensor
 
 from torchitl._core.devices import can_read, widest_float
-from torchitl._core.inputs import batch_shape, check_device, check_list, check_tensor, result_dtype
-from torchitl.functional._means import as_alpha
+from torchitl._core.inputs import (
+    as_alpha,
+    batch_shape,
+    check_device,
+    check_list,
+    check_tensor,
+    result_dtype,
+)
 from torchitl.functional._spectral import check_matrix_size, spectral_entropy
 from torchitl.functional._spectrum import Precision
 

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchitl._core.inputs import check_list
+from torchitl._core.inputs import as_alpha, check_list
 from torchitl.functional._joint import aligned, joint, two_variables
-from torchitl.functional._means import as_alpha
 from torchitl.functional._parzen import Parzen
 from torchitl.functional._samples import one_set
 from torchitl.functional._sigma import Sigma

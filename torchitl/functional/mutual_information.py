@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torchitl._core.inputs import check_flag
+from torchitl._core.inputs import as_alpha, check_flag
 from torchitl.functional._classes import Classes, with_classes
 from torchitl.functional._joint import joint, two_variables
-from torchitl.functional._means import as_alpha, log_power_mean, weighted_mean
+from torchitl.functional._means import log_power_mean, weighted_mean
 from torchitl.functional._parzen import Parzen, times_exp
 from torchitl.functional._samples import one_set
 from torchitl.functional._sigma import Sigma

@@ -5,8 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from torchitl import functional
-from torchitl._core.inputs import paired
-from torchitl.functional._means import as_alpha
+from torchitl._core.inputs import as_alpha, paired
 from torchitl.functional._sigma import Sigma, checked_sigma
 from torchitl.metrics._base import SampleMetric, as_rows
 

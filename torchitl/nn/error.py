@@ -9,7 +9,7 @@ from torchitl._core.inputs import check_tensor, paired, result_dtype
 from torchitl._core.order import median_of_positive
 from torchitl.distributed.exchange import gather_each
 from torchitl.functional import correntropy_loss, mee_loss, quadratic_entropy
-from torchitl.functional._sigma import Sigma
+from torchitl.functional._sigma import Sigma, held_fixed
 from torchitl.functional.error import checked_settings, per_output
 from torchitl.kernels.mee import MAD_TO_STD
 from torchitl.nn.base import KernelLoss
@@ -93,10 +93,10 @@ class ErrorEntropyLoss(KernelLoss):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         if self._spans_ranks():
             predicted, wanted = _paired_share(input, target)
-            entropy = distributed.quadratic_entropy(wanted - predicted, self.sigma)
+            entropy = distributed.quadratic_entropy(wanted - predicted, held_fixed(self.sigma))
         else:
             predicted, wanted = paired(input=input, target=target)
-            entropy = quadratic_entropy(wanted - predicted, self.sigma)
+            entropy = quadratic_entropy(wanted - predicted, held_fixed(self.sigma))
         return entropy.to(result_dtype(input, target))
 
 

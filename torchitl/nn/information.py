@@ -1,15 +1,15 @@
 """Entropies, divergences and mutual informations as modules. Each returns its measure, so
 subtract it from a loss to maximise it.
 
-They default to the `median` rule, as Silverman's width leaves no gradient on wide embeddings.
+They default to the `robust_rms` rule, whose width is differentiated with the measure.
 With `global_batch=True` they train on the samples of all ranks; see docs/distributed.md.
 """
 
 from torch import Tensor
 
 from torchitl import distributed, functional
+from torchitl._core.inputs import as_alpha
 from torchitl.distributed.exchange import gather_each
-from torchitl.functional._means import as_alpha
 from torchitl.functional._sigma import Sigma
 from torchitl.nn.base import KernelLoss
 
@@ -29,7 +29,7 @@ class EntropyLoss(KernelLoss):
 
     def __init__(
         self,
-        sigma: Sigma = "median",
+        sigma: Sigma = "robust_rms",
         *,
         alpha: float = 2.0,
         leave_one_out: bool = False,
@@ -62,7 +62,7 @@ class CSDivergenceLoss(KernelLoss):
 
     sigma: Sigma
 
-    def __init__(self, sigma: Sigma = "median", *, global_batch: bool = False) -> None:
+    def __init__(self, sigma: Sigma = "robust_rms", *, global_batch: bool = False) -> None:
         super().__init__(global_batch)
         self._register_width("sigma", sigma)
 
@@ -97,7 +97,7 @@ class MutualInformationLoss(KernelLoss):
 
     def __init__(
         self,
-        sigma: Sigma = "median",
+        sigma: Sigma = "robust_rms",
         *,
         sigma_y: Sigma | None = None,
         discrete_y: bool = False,
@@ -134,7 +134,7 @@ class MatrixEntropyLoss(KernelLoss):
     sigma: Sigma
 
     def __init__(
-        self, sigma: Sigma = "median", *, alpha: float = 2.0, global_batch: bool = False
+        self, sigma: Sigma = "robust_rms", *, alpha: float = 2.0, global_batch: bool = False
     ) -> None:
         super().__init__(global_batch)
         self._register_width("sigma", sigma)

@@ -7,6 +7,8 @@ from torchitl.kernels.log_sum import LogSum
 from torchitl.kernels.mee import MEE
 from torchitl.kernels.numba import fast_forms, mee
 from torchitl.kernels.numba.moments import moments
+from torchitl.kernels.numba.rms_width import rms_width
+from torchitl.kernels.rms_width import RmsWidth
 from torchitl.kernels.shared import SharedFields
 
 
@@ -18,6 +20,11 @@ def _check(device: torch.device) -> None:
 BACKEND = Backend(
     "numba",
     moments,
-    {LogSum: fast_forms.log_sum, SharedFields: fast_forms.shared_fields, MEE: mee.loss},
+    {
+        LogSum: fast_forms.log_sum,
+        SharedFields: fast_forms.shared_fields,
+        MEE: mee.loss,
+        RmsWidth: rms_width,
+    },
     _check,
 )

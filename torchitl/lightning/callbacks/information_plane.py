@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from torchitl.functional._means import as_alpha
+from torchitl._core.inputs import as_alpha
 from torchitl.functional._sigma import Sigma, checked_sigma
 from torchitl.lightning._packages import LightningModule, Trainer
 from torchitl.lightning.callbacks._arguments import as_count, find_module
