@@ -7,7 +7,7 @@ from monai.losses import GlobalMutualInformationLoss
 from sklearn.datasets import load_sample_image
 from timing import machine, print_header, print_row, time_side_by_side
 
-from torchitl.nn.image import ImageMutualInformationLoss
+from torchitl import ImageMutualInformationLoss
 
 TARGET = 2  # times MONAI's speed
 SHAPES = [(1, 1, 32, 32), (16, 1, 64, 64), (1, 1, 256, 256), (1, 1, 64, 64, 64), (1, 1, 1024, 1024)]

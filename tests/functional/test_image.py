@@ -13,8 +13,8 @@ from sklearn.metrics import mutual_info_score
 from torch.nn import functional as F
 
 from tests.distributed.processes import run_on_ranks
-from torchitl.functional.image import image_mutual_information as information
-from torchitl.nn.image import ImageMutualInformationLoss
+from torchitl import ImageMutualInformationLoss
+from torchitl.functional import image_mutual_information as information
 
 assert_close = functools.partial(torch.testing.assert_close, check_dtype=False)
 

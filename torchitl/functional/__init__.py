@@ -17,6 +17,7 @@ from torchitl.functional.gram import (
     gram_mutual_information,
     gram_total_correlation,
 )
+from torchitl.functional.image import image_mutual_information
 from torchitl.functional.matrix import (
     matrix_conditional_entropy,
     matrix_entropy,
@@ -53,6 +54,7 @@ __all__ = [
     "gram_mutual_information",
     "gram_total_correlation",
     "group_cs_divergence",
+    "image_mutual_information",
     "information_forces",
     "information_potential",
     "matrix_conditional_entropy",

@@ -8,9 +8,16 @@ import torch
 from torch import Tensor
 
 from torchitl._core.devices import can_read, widest_float
-from torchitl._core.inputs import as_number, check_device, check_flag, check_tensor, result_dtype
+from torchitl._core.inputs import (
+    as_alpha,
+    as_number,
+    check_device,
+    check_flag,
+    check_tensor,
+    result_dtype,
+)
 from torchitl.functional._intensities import clipped, compressed, joint_distribution
-from torchitl.functional._means import as_alpha, log_power_mean
+from torchitl.functional._means import log_power_mean
 
 Range = tuple[float, float]
 

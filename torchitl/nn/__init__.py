@@ -1,6 +1,7 @@
 """The loss modules. They are also at the top level of the package."""
 
 from torchitl.nn.error import CorrentropyLoss, ErrorEntropyLoss, MEELoss
+from torchitl.nn.image import ImageMutualInformationLoss
 from torchitl.nn.information import (
     CSDivergenceLoss,
     EntropyLoss,
@@ -13,6 +14,7 @@ __all__ = [
     "CorrentropyLoss",
     "EntropyLoss",
     "ErrorEntropyLoss",
+    "ImageMutualInformationLoss",
     "MEELoss",
     "MatrixEntropyLoss",
     "MutualInformationLoss",
