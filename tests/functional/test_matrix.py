@@ -180,4 +180,7 @@ def test_a_compiled_graph_gives_no_wrong_second_derivative():
     torch.testing.assert_close(
         gradient, torch.autograd.grad(F.matrix_entropy(x, 1.0, alpha=1), x)[0]
     )
-    assert torch.autograd.grad(gradient.square().sum(), x)[0].isnan().any()
+    (eager,) = torch.autograd.grad(F.matrix_entropy(x, 1.0, alpha=1), x, create_graph=True)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each.square().sum(), x) for each in (gradient, eager))
+    )

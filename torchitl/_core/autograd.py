@@ -1,7 +1,6 @@
 """Gradients of plain torch functions, for code that runs inside a backward pass or an operator."""
 
-import collections
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -52,13 +51,3 @@ def vjp(
 def _own_leaf(tensor: Tensor) -> Tensor:
     """A view keeps apart inputs of which one was computed from another."""
     return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
-
-
-def rebuilt_gradients(
-    ctx: Any, function: Callable[..., Tensor], arguments: Sequence[Any], grad: Tensor
-) -> tuple[Tensor | None, ...]:
-    """The gradients of `function(*arguments)`, as a graph that can be differentiated again."""
-    names = [f"argument_{index}" for index in range(len(arguments))]
-    named = collections.namedtuple("named", names)(*arguments)
-    wanted = [name for name, needed in zip(names, ctx.needs_input_grad, strict=True) if needed]
-    return tuple(map(vjp(lambda named: function(*named), named, wanted)[1](grad).get, names))

@@ -1,15 +1,16 @@
 """The one way in which this package compiles a function with numba."""
 
 import contextlib
-import functools
-import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import numba
-from numba.core.caching import FunctionCache
-from numba.extending import overload
+from torchitl._core import private
+from torchitl._core.code_cache import CodeCache
+from torchitl._core.interrupts import uninterrupted
+
+with uninterrupted():
+    import numba
+    from numba.extending import overload
 
 # Enough to vectorise a sum. `fastmath=True` would also make `isnan` false.
 _REORDER = {"nsz", "arcp", "contract", "reassoc"}
@@ -17,15 +18,11 @@ _REORDER = {"nsz", "arcp", "contract", "reassoc"}
 
 def jit(function: Callable[..., Any], *, fastmath: Any = False) -> Callable[..., Any]:
     """Compile on first call, release the GIL, and cache on disk where there is a place to."""
-    # numba watches only the function's own file. Its cache is named after the function, so a
-    # digest in the name also catches edits to helpers and constants, beside it and one folder up.
-    function.__qualname__ += f"_{_digest(Path(function.__code__.co_filename).parent):08x}"
-    compiled = numba.njit(
-        function, nogil=True, error_model="numpy", fastmath=fastmath, no_cfunc_wrapper=True
-    )
+    compiled = _njit(function, nogil=True, fastmath=fastmath)
+    compiled.compile = uninterrupted()(compiled.compile)
+    settings = numba.__version__, numba.config.BOUNDSCHECK
     with contextlib.suppress(RuntimeError):  # raised when no folder is writable
-        compiled._cache = FunctionCache(function)
-        compiled._cache._cache_file = _LabelledEntries(compiled._cache._cache_file)
+        private.set_code_cache(compiled, lambda folder: CodeCache(folder, compiled, settings))
     return compiled
 
 
@@ -36,13 +33,7 @@ def jit_reordered(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def jit_helper(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that only compiled functions call. It is cached as a part of them."""
-    return numba.njit(
-        function,
-        error_model="numpy",
-        forceinline=True,
-        no_cpython_wrapper=True,
-        no_cfunc_wrapper=True,
-    )
+    return _njit(function, forceinline=True, no_cpython_wrapper=True)
 
 
 def jit_optional(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -61,25 +52,6 @@ def jit_optional(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-class _LabelledEntries:
-    """numba numbers its cache files without a lock. Two processes that compile at once can take
-    one number for two signatures, and later ones would run the wrong code. So each file says what
-    it holds."""
-
-    def __init__(self, files: Any) -> None:
-        self._files = files
-
-    def save(self, key: object, code: object) -> None:
-        with contextlib.suppress(OSError):  # a full disk must not end a run
-            self._files.save(key, (key, code))
-
-    def load(self, key: object) -> object:
-        label, code = self._files.load(key) or (None, None)
-        return code if label == key else None
-
-
-@functools.cache
-def _digest(folder: Path) -> int:
-    root = next((each for each in folder.parents if each.name in ("numba", "estimators")), folder)
-    paths = sorted({*root.rglob("*.py"), *root.parent.glob("*.py"), Path(__file__)})
-    return zlib.crc32(b"".join(path.read_bytes() for path in paths))
+@uninterrupted()
+def _njit(function: Callable[..., Any], **options: Any) -> Any:
+    return numba.njit(function, error_model="numpy", no_cfunc_wrapper=True, **options)

@@ -1,7 +1,7 @@
-"""Every private name of torch that this package relies on.
+"""Every private name of torch and numba that this package relies on.
 
-Should a release of torch drop one, a cautious answer stands in for it, which costs speed and
-memory but changes no result.
+Should torch drop one, a cautious answer stands in for it, which costs speed and memory but changes
+no result. Should numba, its code goes uncached, or its back end fails to load and torch serves.
 """
 
 import contextlib
@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+
+from torchitl._core.interrupts import uninterrupted
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -41,6 +43,7 @@ _PROXY = _find("torch._C:_TorchDispatchModeKey.PROXY", None)
 _exclude_dispatch_key = _find("torch._C:_SetExcludeDispatchKeyGuard", None)
 _find("torch.autograd.forward_ad:_current_level", None)  # it changes, so it is read on each call
 
+TORCH_LIBRARY = _find("torch._C:__file__", None)
 is_legacy_batched = _find("torch._C:_functorch.is_legacy_batchedtensor", _yes)
 saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks", _yes)
 
@@ -76,3 +79,38 @@ def constant_to_compiler(function: Function) -> Function:
     """As `torch.compiler.assume_constant_result`, which takes seconds to import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+_NUMBA_NAMES = {
+    "FunctionCache": "numba.core.caching:FunctionCache",
+    "cgutils": "numba.core.cgutils:",
+    "cpu_target": "numba.core.registry:cpu_target",
+    "dumps": "numba.core.serialize:dumps",
+    "populate_array": "numba.np.arrayobj:populate_array",
+    "trailing_zeros": "numba.cpython.unsafe.numbers:trailing_zeros",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """numba's names are looked up on first use, as it loads slowly."""
+    if name not in _NUMBA_NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    with uninterrupted():
+        return pkgutil.resolve_name(_NUMBA_NAMES[name])
+
+
+def target_features() -> list[str]:
+    """Of the processor that numba compiles for, such as "+avx". They are part of its cache keys."""
+    return __getattr__("cpu_target").target_context.codegen().magic_tuple()[2].split(",")
+
+
+def set_code_cache(dispatcher: Any, files_in: Callable[[str], Any]) -> None:
+    """Cache a numba function in files of our own, within the folder that numba chooses."""
+    try:
+        cache, _ = __getattr__("FunctionCache")(dispatcher.py_func), __getattr__("dumps")
+        del cache._cache_file, dispatcher._cache  # this raises if they were renamed
+    except (AttributeError, ImportError):
+        message = "this release of numba is unknown to torchitl, which compiles anew in each run"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    else:
+        cache._cache_file, dispatcher._cache = files_in(cache.cache_path), cache

@@ -14,6 +14,8 @@ from typing import TypeVar
 
 import torch
 
+from torchitl._core.private import TORCH_LIBRARY
+
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 Team = Callable[[Callable[[], None], int], None]  # runs a function on so many threads
@@ -73,7 +75,7 @@ def _team(process: int) -> Team:
     """Torch's OpenMP threads spin for milliseconds after each operation, and would take a third of
     the cores from threads of our own. So they do our work, where they can be reached: a forked
     child has lost them."""
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    parallel = getattr(ctypes.CDLL(TORCH_LIBRARY), "GOMP_parallel", None)
     if parallel and process == _IMPORTED_IN and not multiprocessing.parent_process():
         return lambda work, threads: parallel(_CALLBACK(lambda _: work()), None, threads, 0)
     pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="torchitl")

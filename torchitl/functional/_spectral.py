@@ -1,15 +1,15 @@
-"""The entropy of a matrix's `Spectrum`, under each of torch's autograd modes."""
+"""The entropy of a matrix's `Spectrum`, as a differentiable operation."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchitl._core.autograd import needs_gradient, rebuilt_gradients
-from torchitl._core.devices import is_transformed, without_autocast
-from torchitl._core.operators import define_operator
+from torchitl._core.devices import without_autocast
 from torchitl.functional._spectrum import Precision, Spectrum
+from torchitl.kernels.interface import Backend, Result, Wanted
+from torchitl.kernels.operation import Operation
 
 MAX_MATRIX_ELEMENTS = 2**26
 
@@ -25,30 +25,24 @@ def check_matrix_size(batch: torch.Size, count: int) -> None:
 
 def spectral_entropy(matrix: Tensor, alpha: float, precision: Precision) -> Tensor:
     """Of the eigenvalues of a symmetric (..., N, N) matrix over its trace."""
-    if is_transformed():
-        return _second_order_entropy(matrix, alpha, precision)
-    if torch.compiler.is_compiling():
-        return _first_order_entropy(matrix, alpha, precision)
-    if needs_gradient([matrix]):
-        return _SpectralEntropy.apply(matrix, alpha, precision)
-    return Spectrum.of(matrix, alpha, precision, vectors=False).entropy()
+    return _entropy(SpectralEntropy(matrix, alpha, *precision))
 
 
-class _SpectralEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, matrix: Tensor, alpha: float, precision: Precision) -> Tensor:
-        spectrum = Spectrum.of(matrix, alpha, precision)
-        entropy = spectrum.entropy()
-        ctx.save_for_backward(matrix, spectrum.vectors, spectrum.slopes(entropy))
-        ctx.settings = alpha, precision
-        return entropy
+class SpectralEntropy(NamedTuple):
+    matrix: Tensor
+    alpha: float
+    entries: torch.dtype  # as in `Precision`
+    result: torch.dtype
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        matrix, vectors, slopes = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            return rebuilt_gradients(ctx, _second_order_entropy, (matrix, *ctx.settings), grad)
-        return _gradient(vectors, slopes * grad[..., None]), None, None
+
+def _with_pullback(arguments: SpectralEntropy, wanted: Wanted, backend: Backend) -> Result:
+    matrix, alpha, entries, result = arguments
+    spectrum = Spectrum.of(matrix, alpha, Precision(entries, result), vectors=bool(wanted))
+    entropy = spectrum.entropy()
+    if not wanted:
+        return entropy, None
+    slopes = spectrum.slopes(entropy)
+    return entropy, lambda grad: {"matrix": _gradient(spectrum.vectors, slopes * grad[..., None])}
 
 
 def _gradient(vectors: Tensor, slopes: Tensor) -> Tensor:
@@ -62,24 +56,13 @@ def _gradient(vectors: Tensor, slopes: Tensor) -> Tensor:
     return gradient
 
 
-def _first_order_entropy(matrix: Tensor, alpha: float, precision: Precision) -> Tensor:
-    """For compilers, which take one derivative. In an operator, shortcuts can read values."""
-    wanted, fixed = needs_gradient([matrix]), matrix.detach()
-    entropy, gradient = torch.ops.torchitl.spectrum(fixed, alpha, *precision, wanted)
-    if not wanted:
-        return entropy
-    step = matrix - fixed
-    # This is 0 up to the first derivative, and turns a second, which would be wrong, into NaN.
-    limit = step[..., 0, 0].abs() ** 1.5
-    return entropy + (gradient * step).sum((-2, -1)) + limit
-
-
-def _second_order_entropy(matrix: Tensor, alpha: float, precision: Precision) -> Tensor:
+def _second_order_entropy(arguments: SpectralEntropy) -> Tensor:
     """The entropy's expansion around the matrix (Daleckii and Krein), in plain operations.
 
     Differentiating the eigenvectors instead would divide by the gaps between eigenvalues.
     """
-    spectrum = Spectrum.of(matrix, alpha, precision._replace(result=torch.float64))
+    matrix, alpha, entries, _ = arguments
+    spectrum = Spectrum.of(matrix, alpha, Precision(entries, result=torch.float64))
     entropy = spectrum.entropy()
     step = matrix - matrix.detach()
     step = spectrum.vectors.mT @ ((step + step.mT) / 2) @ spectrum.vectors
@@ -91,27 +74,11 @@ def _second_order_entropy(matrix: Tensor, alpha: float, precision: Precision) ->
     return spectrum.entropy(spectrum.values + own) + from_zeros + from_turning + limit
 
 
-def _operator(
-    matrix: Tensor, alpha: float, entries: torch.dtype, result: torch.dtype, gradient: bool
-) -> tuple[Tensor, Tensor]:
-    spectrum = Spectrum.of(matrix, alpha, Precision(entries, result), gradient)
-    entropy = spectrum.entropy()
-    found = (
-        _gradient(spectrum.vectors, spectrum.slopes(entropy)) if gradient else matrix.new_empty(0)
-    )
-    return entropy.contiguous(), found.contiguous()
-
-
-def _operator_shapes(matrix: Tensor, *settings: object) -> tuple[Tensor, Tensor]:
-    return matrix.new_empty(matrix.shape[:-2]), matrix.new_empty(
-        matrix.shape if settings[-1] else 0
-    )
-
-
-define_operator(
-    "spectrum",
-    "(Tensor matrix, float alpha, ScalarType entries, ScalarType result, bool gradient) "
-    "-> (Tensor, Tensor)",
-    _operator,
-    _operator_shapes,
+_entropy = Operation(
+    SpectralEntropy,
+    reference=_second_order_entropy,
+    result=lambda arguments: arguments.matrix.new_empty(arguments.matrix.shape[:-2]),
+    portable=_with_pullback,
+    per_set=lambda arguments: True,
+    backend="torch",
 )

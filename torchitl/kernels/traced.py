@@ -25,7 +25,9 @@ def call(name: str, arguments: Any, backend: str) -> Tensor:
     tensors: list[Tensor] = []
     floats: list[Tensor] = []
     layout = _flatten(tuple(arguments), tensors, floats)
-    wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
+    # `jit.trace` takes no list of bools, and insists on the same graph with and without autograd.
+    training = torch.is_grad_enabled() and not torch.jit.is_tracing()
+    wanted = [int(training and tensor.requires_grad) for tensor in tensors]
     numbers = torch.stack(floats) if floats else None
     return torch.ops.torchitl.value(name, backend, layout, tensors, numbers, wanted)[0]
 
@@ -41,6 +43,8 @@ def _flatten(value: Any, tensors: list[Tensor], floats: list[Tensor]) -> str:
         # As a tensor, a number that is annealed needs no new graph for each value.
         floats.append(torch.ones((), dtype=torch.float64, device="cpu") * value)  # type: ignore[operator]
         return "'float'"
+    if isinstance(value, torch.dtype):
+        return f"'{value}'"
     return str(value if value is None or isinstance(value, bool) else operator.index(value))
 
 
@@ -50,7 +54,9 @@ _parsed = functools.cache(ast.literal_eval)
 def _filled(slot: Any, sources: Mapping[str, Iterator[Any]]) -> Any:
     if isinstance(slot, tuple):
         return tuple(_filled(each, sources) for each in slot)
-    return next(sources[slot]) if isinstance(slot, str) else slot
+    if not isinstance(slot, str):
+        return slot
+    return next(sources[slot]) if slot in sources else getattr(torch, slot.removeprefix("torch."))
 
 
 def _unflatten(
@@ -96,7 +102,7 @@ def _value(
 def _value_shapes(
     name: str, backend: str, layout: str, tensors: list[Tensor], numbers: Tensor | None, wanted: Any
 ) -> list[Tensor]:
-    unknown = [math.nan] * layout.count("float")
+    unknown = [math.nan] * layout.count("'float'")
     operation, arguments, inputs = _unflatten(name, layout, tensors, unknown, wanted)
     template = operation.result(arguments)
     inputs = inputs if template.ndim == 0 or operation.per_set(arguments) else {}
@@ -109,7 +115,7 @@ def _gradients(
     layout: str,
     tensors: list[Tensor],
     numbers: Tensor | None,
-    wanted: list[bool],
+    wanted: list[int],
     grad: Tensor,
 ) -> list[Tensor]:
     operation, arguments, inputs = _unflatten(name, layout, tensors, _floats(numbers), wanted)
@@ -131,7 +137,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 
 def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-    grad, wanted = grads[0], list(ctx.needs_input_grad[3])
+    grad, wanted = grads[0], list(map(int, ctx.needs_input_grad[3]))
     numbers, *saved = ctx.saved_tensors
     tensors, ready = saved[: len(wanted)], saved[len(wanted) :]
     if needs_plain_torch(grad):
@@ -149,7 +155,7 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     return None, None, None, [next(gradients) if each else None for each in wanted], None, None
 
 
-_INPUTS = "str name, str backend, str layout, Tensor[] tensors, Tensor? numbers, bool[] wanted"
+_INPUTS = "str name, str backend, str layout, Tensor[] tensors, Tensor? numbers, int[] wanted"
 define_operator("value", f"({_INPUTS}) -> Tensor[]", _value, _value_shapes)
 define_operator("gradients", f"({_INPUTS}, Tensor grad) -> Tensor[]", _gradients, _gradient_shapes)
 torch.library.register_autograd("torchitl::value", _backward, setup_context=_save)

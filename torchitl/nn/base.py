@@ -1,5 +1,6 @@
 """What all loss modules share."""
 
+import torch
 from torch import Tensor, nn
 
 from torchitl.distributed.exchange import world_size
@@ -12,6 +13,14 @@ class KernelLoss(nn.Module):
     With `global_batch`, a loss in training mode takes the samples of all `torch.distributed` ranks,
     and every rank must call it. In evaluation mode it never communicates.
     """
+
+    __jit_ignored_attributes__ = ("sigma", "sigma_y")  # TorchScript has no type for them
+
+    def __init_subclass__(cls) -> None:
+        """Let a model that holds a loss be scripted, as TorchScript would compile the loss too."""
+        super().__init_subclass__()
+        if cls.__module__.startswith("torchitl.") and "forward" in vars(cls):
+            torch.jit.unused(cls.forward)
 
     def __init__(self, global_batch: bool = False) -> None:
         super().__init__()

@@ -11,9 +11,9 @@ numba turns a pending Ctrl-C into a `SystemError`.
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from torchitl._core.jit import jit, jit_helper
+from torchitl._core.private import trailing_zeros
 
 _LEAF = 32  # points, measured together in vector registers
 _STACK = 64  # the greatest depth

@@ -4,10 +4,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
-from numba.np.arrayobj import populate_array
 
+from torchitl._core.private import cgutils, populate_array
 from torchitl.kernels.numba.simd.lanes import ROWS, Emitter, Lanes, typed
 
 SQUARE = 8

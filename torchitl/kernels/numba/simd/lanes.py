@@ -12,13 +12,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import config, types
-from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-_FEATURES = binding.get_host_cpu_features()
-_REGISTER_BYTES = 64 if _FEATURES.get("avx512f") else 32 if _FEATURES.get("avx") else 16
+from torchitl._core.private import cgutils, target_features
+
+# Not the host's own, or code that was cached for a generic processor could have another width.
+_FEATURES = target_features()
+_REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
 ROW_BYTES = 2 * _REGISTER_BYTES
 ROWS = 8 if _REGISTER_BYTES == 64 else 4  # a block takes half of the registers
 
