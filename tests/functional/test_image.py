@@ -214,6 +214,7 @@ def _on_uneven_ranks(rank, _):
     return [_value_and_gradient([slice(cut), slice(cut, 3)][rank]) for cut in (1, 0)]
 
 
+@pytest.mark.slow
 def test_the_global_batch_is_that_of_one_process(tmp_path):
     value, gradient = _value_and_gradient(slice(3))
     for first, second in zip(*run_on_ranks(_on_uneven_ranks, 2, tmp_path), strict=True):

@@ -23,7 +23,9 @@ from torchitl.estimators.discrete.measures import (
     entropy_from_counts,
 )
 from torchitl.estimators.discrete.rates import entropy_rate, lz_complexity, mutual_information_rate
+from torchitl.estimators.hypothesis.independence import independence_test
 from torchitl.estimators.hypothesis.result import PermutationResult
+from torchitl.estimators.hypothesis.two_sample import two_sample_test
 
 __all__ = [
     "Capacity",
@@ -40,6 +42,7 @@ __all__ = [
     "graph_entropy",
     "histogram_entropy",
     "histogram_mutual_information",
+    "independence_test",
     "knn_entropy",
     "knn_mutual_information",
     "lz_complexity",
@@ -50,4 +53,5 @@ __all__ = [
     "mutual_information_rate",
     "parzen_density",
     "spacing_entropy",
+    "two_sample_test",
 ]
