@@ -216,6 +216,53 @@ def renyi_mutual_information(x, y, sigma, alpha, sigma_y=None, discrete_y=False,
     return renyi_mean(both - of_x - of_y, shares(weights, x), alpha)
 
 
+def _mean_over_pairs(kernel, a, b, distinct):
+    pairs = a[..., :, None] * b[..., None, :]
+    pairs = pairs * (1 - torch.eye(a.shape[-1])) if distinct else pairs
+    return (pairs * kernel).sum((-2, -1)) / pairs.sum((-2, -1))
+
+
+def _unit_kernel(x, y, sigma):
+    """exp(-d² / 4σ²)."""
+    width = 2 * torch.as_tensor(sigma, dtype=torch.float64) * x.new_ones(1, 1)
+    scaled = (x[..., :, None, :] - y[..., None, :, :]) / width[..., None, :]
+    return (-(scaled**2).sum(-1)).exp()
+
+
+def mmd(x, y, sigma, scales=(1,), unbiased=False, weights_x=None, weights_y=None):
+    def mean(p, q, a, b, distinct):
+        kernel = sum(_unit_kernel(p, q, scale * sigma) for scale in scales) / len(scales)
+        return _mean_over_pairs(kernel, a, b, distinct)
+
+    a, b = shares(weights_x, x), shares(weights_y, y)
+    return mean(x, x, a, a, unbiased) + mean(y, y, b, b, unbiased) - 2 * mean(x, y, a, b, False)
+
+
+def hsic(x, y, sigma, sigma_y=None, unbiased=False, discrete_y=False, weights=None):
+    of_x, w = _unit_kernel(x, x, sigma), shares(weights, x)
+    if discrete_y:
+        of_y = (y[..., :, None] == y[..., None, :]).double()
+    else:
+        of_y = _unit_kernel(y, y, sigma if sigma_y is None else sigma_y)
+    if not unbiased:
+        centring = torch.eye(x.shape[-2]) - w[..., None, :]
+        return _mean_over_pairs(centring @ of_x @ centring.mT * of_y, w, w, False)
+
+    def sums_over_distinct(first, second):
+        """Of K_ij L_ij, K_ij L_iq and K_ij L_qr, times the weights of their indices."""
+        apart = 1 - torch.eye(x.shape[-2], dtype=torch.float64)
+        first, second = first * apart, second * apart
+        pairs = w[..., :, None] * w[..., None, :]
+        from_i = (second * w[..., None, :]).sum(-1, keepdim=True) - second * w[..., None, :]
+        touching = 2 * w[..., :, None] * from_i + 2 * (w[..., :, None] * from_i).mT
+        clear = (pairs * second).sum((-2, -1), keepdim=True) - touching - 2 * pairs * second
+        return torch.stack([(pairs * first * z).sum((-2, -1)) for z in (second, from_i, clear)])
+
+    ones = torch.ones_like(of_x * of_y)
+    two, three, four = sums_over_distinct(of_x, of_y) / sums_over_distinct(ones, ones)
+    return two + four - 2 * three
+
+
 def correntropy(x, y, sigma, centered=False, weights=None):
     kernel, weights = log_gaussians(x, y, sigma).exp(), shares(weights, x)
     value = (kernel.diagonal(0, -2, -1) * weights).sum(-1)

@@ -3,20 +3,21 @@
 import importlib
 from types import ModuleType
 
-from torchitl import (
-    bandwidth,  # it notes the process
-    functional,  # it notes the process
-)
-from torchitl._core import threads as _threads  # noqa: F401  # it notes the process
+from torchitl import bandwidth, functional
+
+# Imported now, so that it can tell a child that is forked later from this process.
+from torchitl._core import threads as _threads  # noqa: F401
 from torchitl.kernels import use_backend
 from torchitl.nn import (
     CorrentropyLoss,
     CSDivergenceLoss,
     EntropyLoss,
     ErrorEntropyLoss,
+    HSICLoss,
     ImageMutualInformationLoss,
     MatrixEntropyLoss,
     MEELoss,
+    MMDLoss,
     MutualInformationLoss,
 )
 
@@ -27,8 +28,10 @@ __all__ = [
     "CorrentropyLoss",
     "EntropyLoss",
     "ErrorEntropyLoss",
+    "HSICLoss",
     "ImageMutualInformationLoss",
     "MEELoss",
+    "MMDLoss",
     "MatrixEntropyLoss",
     "MutualInformationLoss",
     "bandwidth",

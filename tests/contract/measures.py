@@ -73,7 +73,7 @@ W, W_XY = {"weights": "x"}, {"weights_x": "x", "weights_y": "y"}
 PAIRED, ERRORS = {"x": 77, "y": 77}, {"input": 77, "target": 77}
 LABELS = {"y": lambda shape: 1000 * (torch.arange(shape[-1]) % 3 + torch.randint(2, shape)) - 7}
 GROUPS = {"assignments": lambda shape: (2 * torch.randn(*shape, 3)).softmax(-1)}
-DISCRETE = {"discrete_y": True}
+DISCRETE, UNBIASED = {"discrete_y": True}, {"unbiased": True}
 
 MEASURES = [
     Measure("information_potential", X, W, logarithmic=False),
@@ -99,6 +99,10 @@ MEASURES = [
     Measure("cs_mutual_information", X, W, DISCRETE, terms=1, extra=LABELS),
     Measure("euclidean_mutual_information", X, W, DISCRETE, _potential, False, extra=LABELS),
     Measure("renyi_mutual_information", PAIRED, W, {"alpha": 0.99}, terms=1),
+    Measure("mmd", XY, W_XY, {"scales": (0.5, 1, 1.3, 2)}, terms=1),
+    Measure("mmd", XY, W_XY, UNBIASED, terms=1),
+    Measure("hsic", PAIRED, W, UNBIASED, terms=1),
+    Measure("hsic", X, W, DISCRETE, terms=1, extra=LABELS),
     Measure("correntropy", PAIRED, W, {"centered": True}, dense.correntropy, False),
     Measure("correntropy_loss", ERRORS, per_set=False, kernel_sum=False),
     Measure("matrix_entropy", X, options={"alpha": 2}, terms=1),

@@ -38,6 +38,7 @@ from torchitl.functional.potential import (
     parzen_log_density,
     potential_field,
 )
+from torchitl.functional.statistics import hsic, mmd
 
 __all__ = [
     "conditional_cs_divergence",
@@ -54,6 +55,7 @@ __all__ = [
     "gram_mutual_information",
     "gram_total_correlation",
     "group_cs_divergence",
+    "hsic",
     "image_mutual_information",
     "information_forces",
     "information_potential",
@@ -63,6 +65,7 @@ __all__ = [
     "matrix_mutual_information",
     "matrix_total_correlation",
     "mee_loss",
+    "mmd",
     "pairwise_forces",
     "parzen_log_density",
     "potential_field",

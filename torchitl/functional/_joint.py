@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchitl._core.inputs import batch_shape, check_device, result_dtype
+from torchitl._core.inputs import batch_shape, check_device, check_flag, result_dtype
+from torchitl.functional._classes import Classes, with_classes
 from torchitl.functional._parzen import Parzen
 from torchitl.functional._samples import one_set
 from torchitl.functional._sigma import Sigma
@@ -29,6 +30,25 @@ def two_variables(
         y.device,
     )
     return [p, q] if alike else aligned({"x": p, "y": q})
+
+
+def paired_variables(
+    x: Tensor,
+    y: Tensor,
+    sigma: Sigma,
+    sigma_y: Sigma | None,
+    weights: Tensor | None,
+    *,
+    discrete_y: bool,
+) -> tuple[Parzen, Parzen | Classes]:
+    """As `two_variables`, where y may be class labels."""
+    check_flag("discrete_y", discrete_y)
+    if not discrete_y:
+        p, q = two_variables(x, y, sigma, sigma_y, weights)
+        return p, q
+    if sigma_y is not None:
+        raise ValueError(f"class labels have no width, but got sigma_y={sigma_y!r} with discrete_y")
+    return with_classes(one_set(x, sigma, weights), y)
 
 
 def check_same_count(estimates: dict[str, Parzen]) -> None:

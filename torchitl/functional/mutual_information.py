@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torchitl._core.inputs import as_alpha, check_flag
-from torchitl.functional._classes import Classes, with_classes
-from torchitl.functional._joint import joint, two_variables
+from torchitl._core.inputs import as_alpha
+from torchitl.functional._classes import Classes
+from torchitl.functional._joint import joint, paired_variables
 from torchitl.functional._means import log_power_mean, weighted_mean
 from torchitl.functional._parzen import Parzen, times_exp
-from torchitl.functional._samples import one_set
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import log_joint_fields
 
@@ -49,7 +48,7 @@ def cs_mutual_information(
         >>> cs_mutual_information(x, torch.tensor([0, 0, 1]), 1.0, discrete_y=True)
         tensor(0.3559)
     """
-    pair = _Pair.of(x, y, sigma, sigma_y, discrete_y, weights)
+    pair = _Pair(*paired_variables(x, y, sigma, sigma_y, weights, discrete_y=discrete_y))
     together, apart, cross = pair.potentials()
     return pair.x.result((together * apart / (cross * cross)).log())
 
@@ -75,7 +74,7 @@ def euclidean_mutual_information(
         >>> euclidean_mutual_information(x, y, 1.0)
         tensor(0.0052)
     """
-    pair = _Pair.of(x, y, sigma, sigma_y, discrete_y, weights)
+    pair = _Pair(*paired_variables(x, y, sigma, sigma_y, weights, discrete_y=discrete_y))
     normaliser = pair.x.log_normaliser() + pair.y.log_normaliser()
     together, apart, cross = pair.potentials()
     return pair.x.result(times_exp((together + apart).sub(cross, alpha=2), normaliser))
@@ -104,7 +103,7 @@ def renyi_mutual_information(
         tensor(0.1564)
     """
     power = as_alpha(alpha) - 1
-    pair = _Pair.of(x, y, sigma, sigma_y, discrete_y, weights)
+    pair = _Pair(*paired_variables(x, y, sigma, sigma_y, weights, discrete_y=discrete_y))
     of_x, of_y, of_both = pair.log_fields()
     return pair.x.result(log_power_mean(of_both - of_x - of_y, pair.x.weights, power))
 
@@ -112,25 +111,6 @@ def renyi_mutual_information(
 class _Pair(NamedTuple):
     x: Parzen
     y: Parzen | Classes
-
-    @classmethod
-    def of(
-        cls,
-        x: Tensor,
-        y: Tensor,
-        sigma: Sigma,
-        sigma_y: Sigma | None,
-        discrete_y: bool,
-        weights: Tensor | None,
-    ) -> "_Pair":
-        check_flag("discrete_y", discrete_y)
-        if not discrete_y:
-            return cls(*two_variables(x, y, sigma, sigma_y, weights))
-        if sigma_y is not None:
-            raise ValueError(
-                f"class labels have no width, but got sigma_y={sigma_y!r} with discrete_y"
-            )
-        return cls(*with_classes(one_set(x, sigma, weights), y))
 
     def log_fields(self) -> Sequence[Tensor]:
         """Of x, of y and of both."""

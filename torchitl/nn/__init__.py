@@ -8,14 +8,17 @@ from torchitl.nn.information import (
     MatrixEntropyLoss,
     MutualInformationLoss,
 )
+from torchitl.nn.statistics import HSICLoss, MMDLoss
 
 __all__ = [
     "CSDivergenceLoss",
     "CorrentropyLoss",
     "EntropyLoss",
     "ErrorEntropyLoss",
+    "HSICLoss",
     "ImageMutualInformationLoss",
     "MEELoss",
+    "MMDLoss",
     "MatrixEntropyLoss",
     "MutualInformationLoss",
 ]

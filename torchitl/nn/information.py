@@ -11,6 +11,7 @@ from torchitl import distributed, functional
 from torchitl._core.inputs import as_alpha
 from torchitl.distributed.exchange import gather_each
 from torchitl.functional._sigma import Sigma
+from torchitl.nn._global_batch import gather_paired, gather_two_sets
 from torchitl.nn.base import KernelLoss
 
 
@@ -72,10 +73,7 @@ class CSDivergenceLoss(KernelLoss):
         if self._spans_ranks():
             if weights_x is None and weights_y is None:
                 return distributed.cs_divergence(x, y, self.sigma)
-            weights = {"weights_x": weights_x, "weights_y": weights_y}
-            x, y, weights_x, weights_y = gather_each(
-                {"x": x, "y": y, **weights}, dict.fromkeys(weights, -1)
-            )
+            x, y, weights_x, weights_y = gather_two_sets(x, y, weights_x, weights_y)
         return functional.cs_divergence(x, y, self.sigma, weights_x=weights_x, weights_y=weights_y)
 
 
@@ -110,11 +108,7 @@ class MutualInformationLoss(KernelLoss):
 
     def forward(self, x: Tensor, y: Tensor, weights: Tensor | None = None) -> Tensor:
         if self._spans_ranks():
-            axes = {"weights": -1}
-            if self.discrete_y:
-                is_column = y.ndim > 1 and y.shape[-2:] == (x.shape[max(x.ndim - 2, 0)], 1)
-                y, axes["y"] = y.squeeze(-1) if is_column else y, -1
-            x, y, weights = gather_each({"x": x, "y": y, "weights": weights}, axes)
+            x, y, weights = gather_paired(x, y, weights, discrete_y=self.discrete_y)
         return functional.cs_mutual_information(
             x, y, self.sigma, sigma_y=self.sigma_y, discrete_y=self.discrete_y, weights=weights
         )

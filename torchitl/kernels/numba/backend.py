@@ -2,10 +2,14 @@
 
 import torch
 
+from torchitl.kernels.hsic import HSIC
 from torchitl.kernels.interface import Backend
 from torchitl.kernels.log_sum import LogSum
 from torchitl.kernels.mee import MEE
+from torchitl.kernels.mmd import MMD
 from torchitl.kernels.numba import fast_forms, mee
+from torchitl.kernels.numba.hsic import hsic
+from torchitl.kernels.numba.mmd import mmd
 from torchitl.kernels.numba.moments import moments
 from torchitl.kernels.numba.rms_width import rms_width
 from torchitl.kernels.rms_width import RmsWidth
@@ -25,6 +29,8 @@ BACKEND = Backend(
         SharedFields: fast_forms.shared_fields,
         MEE: mee.loss,
         RmsWidth: rms_width,
+        MMD: mmd,
+        HSIC: hsic,
     },
     _check,
 )

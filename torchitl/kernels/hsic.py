@@ -1,0 +1,89 @@
+"""The Hilbert-Schmidt independence criterion as one operation.
+
+With K and L the kernels of x and y, and means over the indices under the product of their weights:
+
+    HSIC = mean K_ij L_ij + mean K_ij L_qr - 2 mean K_ij L_iq
+
+The unbiased form takes each mean over distinct indices only.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from torchitl._core.devices import widest_float
+from torchitl.kernels.operation import Operation
+from torchitl.kernels.pairs import Width
+from torchitl.kernels.shared import concatenated
+from torchitl.kernels.sums import log_kernel_field, log_mean_kernel
+
+
+class HSIC(NamedTuple):
+    """Shapes are as in `sums`."""
+
+    x: Tensor
+    y: Tensor
+    sigma: Width
+    sigma_y: Width
+    weights: Tensor | None
+    unbiased: bool
+
+
+def coefficients(count: int, unbiased: bool) -> tuple[float, float, float]:
+    """Without weights, `HSIC = a Σ h_i + b Σ f_i Σ g_i - 2c Σ f_i g_i`.
+
+    f, g and h are the row sums of K, L and K ∘ L over N, without their diagonals if `unbiased`.
+    """
+    if not unbiased:
+        return 1 / count, 1 / count**2, 1 / count
+    c = count / (count - 2) / (count - 3)
+    return 1 / (count - 3), c / (count - 1), c
+
+
+def _reference(hsic: HSIC) -> Tensor:
+    x, y, sigma, sigma_y, weights, unbiased = hsic
+    if unbiased and weights is not None:
+        return _weighted_unbiased(hsic, weights).to(x.dtype)
+    both, sigma_both = concatenated([x, y], [sigma, sigma_y])
+    f = log_kernel_field(x, None, sigma, weights, leave_one_out=unbiased).exp()
+    g = log_kernel_field(y, None, sigma_y, weights, leave_one_out=unbiased).exp()
+    joint = log_mean_kernel(both, None, sigma_both, weights, leave_one_out=unbiased).exp()
+    if weights is not None:
+        apart = (weights * f).sum(-1) * (weights * g).sum(-1)
+        return (joint + apart - 2 * (weights * f * g).sum(-1)).to(x.dtype)
+    count = x.shape[-2]
+    a, b, c = coefficients(count, unbiased)
+    return (a * count * joint + b * f.sum(-1) * g.sum(-1) - 2 * c * (f * g).sum(-1)).to(x.dtype)
+
+
+def _weighted_unbiased(hsic: HSIC, weights: Tensor) -> Tensor:
+    """By inclusion and exclusion, which cancels heavily under uneven weights: hence float64."""
+    wide = widest_float(weights.device)
+    x, y, sigma, sigma_y, w = (
+        each.to(wide) if isinstance(each, Tensor) else each for each in (*hsic[:4], weights)
+    )
+    w = w / w.sum(-1, keepdim=True)
+    both, sigma_both = concatenated([x, y], [sigma, sigma_y])  # type: ignore[list-item]
+    f, g, h = (
+        log_kernel_field(points, None, width, w).exp() - w  # type: ignore[arg-type]
+        for points, width in ((x, sigma), (y, sigma_y), (both, sigma_both))
+    )
+    p2, p3, p4 = ((w**power).sum(-1) for power in (2, 3, 4))
+    # Σ w_i² w_j² K_ij L_ij over i ≠ j: the quadruples in which (q, r) repeats (i, j).
+    repeated = log_mean_kernel(both, None, sigma_both, w * w / p2[..., None]).exp() * p2**2 - p4
+    pairs = (w * h).sum(-1)
+    triples = (w * (f * g - w * h)).sum(-1)
+    quadruples = (w * f).sum(-1) * (w * g).sum(-1) - 4 * (w * w * f * g).sum(-1) + 2 * repeated
+    return (
+        pairs / (1 - p2)
+        + quadruples / (1 - 6 * p2 + 3 * p2**2 + 8 * p3 - 6 * p4)
+        - 2 * triples / (1 - 3 * p2 + 2 * p3)
+    )
+
+
+independence_criterion = Operation(
+    HSIC,
+    reference=_reference,
+    result=lambda hsic: hsic.x.new_empty(hsic.x.shape[:-2]),
+    per_set=lambda hsic: True,
+)
