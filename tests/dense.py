@@ -26,6 +26,7 @@ def shares(weights, points):
 
 
 def robust_rms(x, weights=None):
+    """Of samples without many ties."""
     own = kept = shares(weights, x)[..., None]
     for _ in range(3):
         squares = ((x - (kept * x).sum(-2, keepdim=True)) ** 2).sum(-1, keepdim=True)

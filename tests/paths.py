@@ -53,6 +53,8 @@ _SERIES = {
 _IN_TORCH = {"NUMPY_MAX_ELEMENTS": 0}
 _SMALL_TILES = {f"{_CPU}.tiles.tile_size": lambda dimensions: 32}
 _ONE_PASS = {f"{_CPU}.two_pass.log_fields.TwoPass.log_fields": lambda self, wanted: None}
+# The fast forms of MMD and HSIC decline where the series pays, which leaves them to the sums.
+_BY_SUMS = {f"{_CPU}.{name}.series_pays": lambda *_: True for name in ("mmd", "hsic")}
 
 PATHS = [
     Path(
@@ -77,7 +79,14 @@ PATHS = [
             "TILE_ELEMENTS": _on_all_devices(2000),
         },
     ),
-    Path("fused", "numba", (1, 3, 19), f"{_CPU}.direct.fused.add_moments", _NO_SERIES, _ONE_PASS),
+    Path(
+        "fused",
+        "numba",
+        (1, 3, 19),
+        f"{_CPU}.direct.fused.add_moments",
+        _NO_SERIES,
+        _ONE_PASS | _BY_SUMS,
+    ),
     Path(
         "fused-threads",
         "numba",
@@ -104,7 +113,7 @@ PATHS = [
         (1, 3),
         f"{_CPU}.tiles.tiles_in_reach",
         _NO_SERIES | {"SKIP_TILES_MIN_PAIRS": 0},
-        _SMALL_TILES | {f"{_CPU}.tiles._MIN_SHARE_OUT_OF_REACH": -1},
+        _SMALL_TILES | _BY_SUMS | {f"{_CPU}.tiles._MIN_SHARE_OUT_OF_REACH": -1},
     ),
     Path("series", "numba", (1, 2), f"{_CPU}.series.grid.overlap", _SERIES),
     Path(

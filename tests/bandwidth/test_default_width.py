@@ -54,6 +54,25 @@ def test_stays_near_the_median_rule_despite_outliers(dimensions):
         assert 0.6 < bandwidth.robust_rms(samples) / (torch.pdist(samples).median() / 2) < 1.6
 
 
+@each_backend
+@pytest.mark.parametrize("zeros", [0.8, 0.95, 0.99])
+@pytest.mark.parametrize("dimensions", [1, 3])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_the_few_other_values_of_sparse_data_are_no_outliers(backend, zeros, dimensions, weighted):
+    values = torch.empty(2, 600, dimensions, dtype=torch.float64).exponential_()
+    arguments = {"x": values * (torch.rand(2, 600, 1) > zeros) - 0.3}
+    arguments["weights"] = torch.rand(2, 600).double() if weighted else None
+
+    def plain_rms(x, weights):
+        shares = dense.shares(weights, x)[..., None]
+        offsets = x - (shares * x).sum(-2, keepdim=True)
+        return ((shares * offsets**2).sum((-2, -1), keepdim=True) / 2).sqrt()
+
+    with torchitl.use_backend(backend):
+        found = value_and_gradients(bandwidth.robust_rms, arguments, ["x"])
+    torch.testing.assert_close(found, value_and_gradients(plain_rms, arguments, ["x"]))
+
+
 def test_the_order_of_rows_does_not_matter():
     x = torch.randn(256, 512) * torch.rand(256, 1)
     loss = torchitl.EntropyLoss()
@@ -149,8 +168,10 @@ def test_ties_leave_values_and_gradients_finite(backend, dtype, others):
         assert gradients["x"].abs().max() < 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", [16, 256])
-def test_adapting_the_digits_does_not_collapse_the_features(batch):
+@pytest.mark.parametrize("module", [torchitl.CSDivergenceLoss, torchitl.MMDLoss])
+def test_adapting_the_digits_does_not_collapse_the_features(module, batch):
     """The new domain has half the contrast, and a fixed pattern on top."""
     images, labels = (torch.tensor(each) for each in load_digits(return_X_y=True))
     order = torch.randperm(len(images))
@@ -158,7 +179,7 @@ def test_adapting_the_digits_does_not_collapse_the_features(batch):
     old, new = images[:897], 0.5 * images[900:] + 0.8 * torch.rand(64)
     net, head = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 32)), nn.Linear(32, 10)
     optimiser = torch.optim.Adam([*net.parameters(), *head.parameters()], 3e-3)
-    divergence = torchitl.CSDivergenceLoss()
+    divergence = module()
     for _ in range(400):
         i, j = torch.randint(897, (2, batch))
         features = net(old[i])

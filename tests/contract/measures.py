@@ -62,6 +62,11 @@ def _potential(x, sigma, **_):
     return dense.information_potential(x, sigma)
 
 
+def _unit_terms(**_):
+    """In the gradient too, where the kernel is nearly the same for all pairs."""
+    return torch.ones(())
+
+
 def _far_terms(x, u, sigma, **_):
     """The pull of a distant condition enters twice, with opposite signs."""
     return 1 + dense.log_field(u, sigma, x).abs().amax(-1)
@@ -101,7 +106,7 @@ MEASURES = [
     Measure("renyi_mutual_information", PAIRED, W, {"alpha": 0.99}, terms=1),
     Measure("mmd", XY, W_XY, {"scales": (0.5, 1, 1.3, 2)}, terms=1),
     Measure("mmd", XY, W_XY, UNBIASED, terms=1),
-    Measure("hsic", PAIRED, W, UNBIASED, terms=1),
+    Measure("hsic", PAIRED, W, UNBIASED, terms=_unit_terms),
     Measure("hsic", X, W, DISCRETE, terms=1, extra=LABELS),
     Measure("correntropy", PAIRED, W, {"centered": True}, dense.correntropy, False),
     Measure("correntropy_loss", ERRORS, per_set=False, kernel_sum=False),

@@ -77,7 +77,8 @@ def test_padding_changes_nothing(measure, sigma):
 
 
 def test_one_sample_and_equal_samples(measure, path):
-    for count in (2, 5) if measure.options.get("leave_one_out") else (1, 5):
+    least = 4 if measure.options.get("unbiased") else 2 if "leave_one_out" in measure.options else 1
+    for count in (least, 5):
         arguments = measure.arguments(path.dimensions[0])
         arguments |= {
             name: arguments[name][:1].repeat_interleave(count, 0)

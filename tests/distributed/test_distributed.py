@@ -69,6 +69,8 @@ CASES = {
         {"discrete_y": True},
         lambda z, y: (z, y[:, :1] > 0),
     ),
+    "mmd": (torchitl.MMDLoss, {}, lambda z, y: (z, y, weights(y))),
+    "hsic": (torchitl.HSICLoss, {"discrete_y": True}, lambda z, y: (z, y[:, 0] > 0)),
     "matrix entropy": (torchitl.MatrixEntropyLoss, {"alpha": 1}, lambda z, y: [z]),
 }
 

@@ -14,8 +14,9 @@ def robust_rms(x: Tensor, *, weights: Tensor | None = None) -> Tensor:
 
     The weights w start as the samples' own. Twice, they become those times `exp(-r_i² / 3v)`,
     where r_i is the sample's distance from the last mean. The result is near the `median` rule's,
-    and up to a tenth of the samples may be outliers. Unlike the other rules it has a gradient,
-    and counts a sample of twice the weight as two samples.
+    and up to a tenth of the samples may be outliers. If half of all pairs tie, as in sparse data,
+    no sample is weighted down. Unlike the other rules it has a gradient, and counts a sample of
+    twice the weight as two samples.
 
     Args:
         x: Samples, (N,), (N, d) or (..., N, d).

@@ -46,14 +46,14 @@ def mmd(
     Example:
         >>> x, y = torch.tensor([0.0, 0.5, 3.0]), torch.tensor([0.0, 1.0, 2.0])
         >>> mmd(x, y, 1.0), mmd(x, y, 1.0, scales=(0.5, 1, 2), unbiased=True)
-        XX
+        (tensor(0.0739), tensor(-0.2016))
     """
     scales = as_scales(scales)
     check_flag("unbiased", unbiased)
     p, q = two_sets(x, y, sigma, weights_x, weights_y)
     a, b = p.weights, q.weights
     if unbiased:
-        a, b = _weights_of_enough(p, "x", least=2), _weights_of_enough(q, "y", least=2)
+        a, b = weights_of_enough(p, "x", least=2), weights_of_enough(q, "y", least=2)
     return p.result(squared_mmd(MMD(p.points, q.points, p.sigma, a, b, scales, unbiased)))
 
 
@@ -89,11 +89,11 @@ def hsic(
     Example:
         >>> x, y = torch.tensor([0.0, 0.5, 3.0, 4.0]), torch.tensor([0.0, 1.0, 2.0, 2.5])
         >>> hsic(x, y, 1.0), hsic(x, y, 1.0, unbiased=True)
-        YY
+        (tensor(0.0983), tensor(0.1928))
     """
     check_flag("unbiased", unbiased)
     p, q = paired_variables(x, y, sigma, sigma_y, weights, discrete_y=discrete_y)
-    weights = _weights_of_enough(p, "x", least=4) if unbiased else p.weights
+    weights = weights_of_enough(p, "x", least=4) if unbiased else p.weights
     return p.result(
         independence_criterion(HSIC(p.points, q.points, p.sigma, q.sigma, weights, unbiased))
     )
@@ -107,7 +107,7 @@ def as_scales(scales: Sequence[float]) -> tuple[float, ...]:
     return tuple([as_positive("scales", scale) for scale in scales])
 
 
-def _weights_of_enough(p: Parzen, name: str, least: int) -> Tensor | None:
+def weights_of_enough(p: Parzen, name: str, least: int) -> Tensor | None:
     """The weights, if the set has enough samples for an unbiased form; else an error or NaN."""
     count, weights = p.points.shape[-2], p.weights
     if weights is not None:

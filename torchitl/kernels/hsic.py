@@ -43,7 +43,7 @@ def coefficients(count: int, unbiased: bool) -> tuple[float, float, float]:
 def _reference(hsic: HSIC) -> Tensor:
     x, y, sigma, sigma_y, weights, unbiased = hsic
     if unbiased and weights is not None:
-        return _weighted_unbiased(hsic, weights).to(x.dtype)
+        return _weighted_reference(hsic, weights).to(x.dtype)
     both, sigma_both = concatenated([x, y], [sigma, sigma_y])
     f = log_kernel_field(x, None, sigma, weights, leave_one_out=unbiased).exp()
     g = log_kernel_field(y, None, sigma_y, weights, leave_one_out=unbiased).exp()
@@ -56,8 +56,8 @@ def _reference(hsic: HSIC) -> Tensor:
     return (a * count * joint + b * f.sum(-1) * g.sum(-1) - 2 * c * (f * g).sum(-1)).to(x.dtype)
 
 
-def _weighted_unbiased(hsic: HSIC, weights: Tensor) -> Tensor:
-    """By inclusion and exclusion, which cancels heavily under uneven weights: hence float64."""
+def _weighted_reference(hsic: HSIC, weights: Tensor) -> Tensor:
+    """The unbiased form cancels heavily under uneven weights, so it is worked in float64."""
     wide = widest_float(weights.device)
     x, y, sigma, sigma_y, w = (
         each.to(wide) if isinstance(each, Tensor) else each for each in (*hsic[:4], weights)
@@ -65,12 +65,21 @@ def _weighted_unbiased(hsic: HSIC, weights: Tensor) -> Tensor:
     w = w / w.sum(-1, keepdim=True)
     both, sigma_both = concatenated([x, y], [sigma, sigma_y])  # type: ignore[list-item]
     f, g, h = (
-        log_kernel_field(points, None, width, w).exp() - w  # type: ignore[arg-type]
+        log_kernel_field(points, None, width, w, leave_one_out=True).exp()  # type: ignore[arg-type]
         for points, width in ((x, sigma), (y, sigma_y), (both, sigma_both))
     )
+    squares = (w * w).sum(-1, keepdim=True)
+    repeated = log_mean_kernel(both, None, sigma_both, w * w / squares, leave_one_out=True).exp()
+    return weighted_unbiased(w, f, g, h, repeated * squares[..., 0] ** 2)
+
+
+def weighted_unbiased(w: Tensor, f: Tensor, g: Tensor, h: Tensor, repeated: Tensor) -> Tensor:
+    """The unbiased form under weights w that sum to 1, by inclusion and exclusion.
+
+    f, g and h are `Σ_j w_j` of K, L and K ∘ L, and `repeated` is `Σ_ij w_i² w_j² K_ij L_ij`, all
+    over i ≠ j.
+    """
     p2, p3, p4 = ((w**power).sum(-1) for power in (2, 3, 4))
-    # Σ w_i² w_j² K_ij L_ij over i ≠ j: the quadruples in which (q, r) repeats (i, j).
-    repeated = log_mean_kernel(both, None, sigma_both, w * w / p2[..., None]).exp() * p2**2 - p4
     pairs = (w * h).sum(-1)
     triples = (w * (f * g - w * h)).sum(-1)
     quadruples = (w * f).sum(-1) * (w * g).sum(-1) - 4 * (w * w * f * g).sum(-1) + 2 * repeated

@@ -6,6 +6,9 @@ Each round takes a weighted mean m and variance v, and gives the next round its 
 
 The first round uses the samples' own weights a, and the last gives σ² = v / 2. As 2v is the mean
 squared distance of two samples, a typical pair then has the kernel value 1/e.
+
+Where most samples are equal, as in sparse data, the others are no outliers but all that there is
+to measure. The first round then gives σ.
 """
 
 from typing import NamedTuple
@@ -20,7 +23,9 @@ from torchitl.kernels.operation import Operation
 REWEIGHTINGS = 2
 # With this reach, σ of normal data is half its median distance, in one dimension as in many.
 REACH = 3.0
-# Where nearly all samples tie, the others are outliers, and v stays at this part of the first v.
+# Equal samples are "most" from this part of the weight on, when half of all pairs tie.
+MOSTLY_TIED = 0.5**0.5
+# v stays above this part of the first v, so that no outlier lies infinitely many widths away.
 RELATIVE_FLOOR = 1e-24
 # The width of a set of equal samples. Points and gradients can still be divided by it.
 LEAST_WIDTH = {torch.float32: 2.0**-63, torch.float64: 2.0**-200}
@@ -49,6 +54,7 @@ def _reference(samples: RmsWidth) -> Tensor:
     with without_autocast(wide):
         squares, variance = _squares_and_variance(offsets, own)
         floor = variance * RELATIVE_FLOOR + 2 * LEAST_WIDTH[points.dtype] ** 2
+        plain, tied = variance, _weight_of_ties(points, squares.detach(), own) > MOSTLY_TIED
         for _ in range(REWEIGHTINGS):
             exponents = squares / ((variance + floor) * -REACH)
             if own is None:
@@ -57,7 +63,7 @@ def _reference(samples: RmsWidth) -> Tensor:
                 kept = own * exponents.exp()
                 kept = kept / kept.sum(-1, keepdim=True)
             squares, variance = _squares_and_variance(offsets, kept)
-    return ((variance + floor) / 2).sqrt().to(points.dtype).squeeze((-2, -1))
+    return ((plain.where(tied, variance) + floor) / 2).sqrt().to(points.dtype).squeeze((-2, -1))
 
 
 def _squares_and_variance(points: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -65,6 +71,20 @@ def _squares_and_variance(points: Tensor, weights: Tensor | None) -> tuple[Tenso
     mean = points.mean(-2, keepdim=True) if weights is None else weights @ points
     squares = (points - mean).square().sum(-1)[..., None, :]
     return squares, squares.mean(-1, keepdim=True) if weights is None else weights @ squares.mT
+
+
+def _weight_of_ties(points: Tensor, squares: Tensor, weights: Tensor | None) -> Tensor:
+    """Of the samples that equal the one at the median distance. Any majority includes that one."""
+    order = squares.argsort(-1)
+    if weights is None:
+        middle = order.narrow(-1, order.shape[-1] // 2, 1)
+    else:
+        below = weights.detach().gather(-1, order).cumsum(-1) < 0.5
+        middle = order.gather(-1, below.sum(-1, keepdim=True))
+    equal = (points == points.detach().take_along_dim(middle, -2)).all(-1)[..., None, :]
+    if weights is None:
+        return equal.mean(-1, keepdim=True, dtype=squares.dtype)
+    return (equal * weights.detach()).sum(-1, keepdim=True)
 
 
 _rms_width = Operation(

@@ -26,7 +26,7 @@ class MMDLoss(KernelLoss):
 
     Example:
         >>> MMDLoss()(torch.tensor([0.0, 0.5, 3.0]), torch.tensor([4.0, 5.0, 7.0]))
-        ZZ
+        tensor(0.5946)
     """
 
     sigma: Sigma
@@ -69,7 +69,7 @@ class HSICLoss(KernelLoss):
     Example:
         >>> dependence = HSICLoss(discrete_y=True)
         >>> dependence(torch.tensor([0.0, 0.5, 3.0, 4.0]), torch.tensor([0, 0, 1, 1]))
-        WW
+        tensor(0.4904)
     """
 
     sigma: Sigma

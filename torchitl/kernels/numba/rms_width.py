@@ -6,10 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchitl._core.jit import jit_reordered
+from torchitl._core.jit import jit_helper, jit_reordered
 from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba.arrays import Array, as_array
-from torchitl.kernels.rms_width import LEAST_WIDTH, REACH, RELATIVE_FLOOR, REWEIGHTINGS, RmsWidth
+from torchitl.kernels.rms_width import (
+    LEAST_WIDTH,
+    MOSTLY_TIED,
+    REACH,
+    RELATIVE_FLOOR,
+    REWEIGHTINGS,
+    RmsWidth,
+)
 
 _ROUNDS = REWEIGHTINGS + 1
 
@@ -43,16 +50,38 @@ def _fill_widths(points: Array, own: Array, least: float, widths: Array, gradien
         x = points[s]
         for i in range(count):
             weights[0, i] = own[s, i] if len(own) else 1 / count
-        _fill_rounds(x, np.argmax(weights[0]), least, weights, squares, means, variances)
-        widths[s] = width = math.sqrt(variances[-1] / 2)
+        rounds = 1 if _weight_of_ties(x, weights[0]) > MOSTLY_TIED else _ROUNDS
+        _fill_rounds(x, least, weights, squares, means, variances[:rounds])
+        widths[s] = width = math.sqrt(variances[rounds - 1] / 2)
         if len(gradients):
-            _fill_gradient(x, weights, squares, means, variances, width, gradients[s])
+            _fill_gradient(x, weights, squares, means, variances[:rounds], width, gradients[s])
+
+
+@jit_reordered
+def _weight_of_ties(x: Array, weights: Array) -> float:
+    """Of the samples that equal the winner of Boyer and Moore's vote, which any majority wins."""
+    winner, lead = 0, 0.0
+    for i in range(len(x)):
+        lead += weights[i] if _are_equal(x, i, winner) else -weights[i]
+        if lead < 0:
+            winner, lead = i, -lead
+    total = 0.0
+    for i in range(len(x)):
+        total += weights[i] * _are_equal(x, i, winner)
+    return total
+
+
+@jit_helper
+def _are_equal(x: Array, i: int, j: int) -> bool:
+    k = 0
+    while k < x.shape[1] and x[i, k] == x[j, k]:
+        k += 1
+    return k == x.shape[1]
 
 
 @jit_reordered
 def _fill_rounds(
     x: Array,
-    anchor: int,
     least: float,
     weights: Array,
     squares: Array,
@@ -61,8 +90,8 @@ def _fill_rounds(
 ) -> None:
     """Each round's weights, squared distances, mean and variance, from the first one's weights."""
     count, dimensions = x.shape
-    floor = 0.0
-    for r in range(_ROUNDS):
+    floor, anchor = 0.0, np.argmax(weights[0])
+    for r in range(len(variances)):
         if r:
             rate, total = -1 / (REACH * variances[r - 1]), 0.0
             for i in range(count):
@@ -98,11 +127,12 @@ def _fill_gradient(
 ) -> None:
     """The rounds in reverse. `by_name` is the width's derivative by that quantity."""
     count, dimensions = x.shape
-    by_squares, by_means = np.zeros((_ROUNDS, count)), np.zeros((_ROUNDS, dimensions))
+    last = len(variances) - 1
+    by_squares, by_means = np.zeros((last + 1, count)), np.zeros((last + 1, dimensions))
     by_variance = by_floor = 1 / (4 * width)
-    for r in range(_ROUNDS - 1, -1, -1):
+    for r in range(last, -1, -1):
         # A variance is least at its own mean, so a mean acts only through the next weights.
-        if r < _ROUNDS - 1:
+        if r < last:
             _fill_offset_sum(x, by_squares[r], means[r], by_means[r])
             by_means[r] *= -2
         if not r:
@@ -113,19 +143,21 @@ def _fill_gradient(
             mean_square, by_earlier = np.sum(weights[r] * squares[r]), 0.0
             for i in range(count):
                 by_weight = by_variance * (squares[r, i] - mean_square)
-                for k in range(dimensions if r < _ROUNDS - 1 else 0):
+                for k in range(dimensions if r < last else 0):
                     by_weight += by_means[r, k] * (x[i, k] - means[r, k])
                 by_squares[r - 1, i] = -weights[r, i] * by_weight / (REACH * variances[r - 1])
                 by_earlier -= by_squares[r - 1, i] * squares[r - 1, i]
             by_variance = by_earlier / variances[r - 1]
             by_floor += by_variance
     for i in range(count):
-        for k in range(dimensions):
+        for k in range(dimensions if last else 0):
             total = 0.0
-            for r in range(_ROUNDS):
+            for r in range(_ROUNDS):  # a constant number, so that the loop over k is vectorised
                 total += 2 * by_squares[r, i] * (x[i, k] - means[r, k])
                 total += weights[r, i] * by_means[r, k]
             gradient[i, k] = total
+        for k in range(0 if last else dimensions):
+            gradient[i, k] = 2 * by_squares[0, i] * (x[i, k] - means[0, k])
 
 
 @jit_reordered
