@@ -97,46 +97,59 @@ def cs_divergence(x, y, sigma, weights_x=None, weights_y=None):
     )
 
 
-def mee_loss(input, target, sigma=None, width=0.3, tail=0.5):
-    """Each entry of the last axis is one output."""
+def mee_loss(input, target, sigma=None, width=0.3, tail=0.5, weights=None):
+    """Each entry of the last axis is one output. Elements of weight 0 are really taken out."""
     sigmas = None if sigma is None else torch.as_tensor(sigma, dtype=torch.float64).flatten()
-    losses = [
-        _mee_of_one_output(
-            input[..., k].flatten(),
-            target[..., k].flatten(),
-            None if sigmas is None else sigmas[k % len(sigmas)],
-            width,
-            tail,
-        )
-        for k in range(input.shape[-1])
-    ]
-    return torch.stack(losses).mean()
+    weights = torch.ones_like(input) if weights is None else weights.expand_as(input)
+    loss = 0
+    for k in range(input.shape[-1]):
+        own = weights[..., k][weights[..., k] > 0]
+        if len(own):
+            errors = (target - input)[..., k][weights[..., k] > 0]
+            own_sigma = None if sigmas is None else sigmas[k % len(sigmas)]
+            loss += own.sum() * _mee_of_one_output(errors, own / own.sum(), own_sigma, width, tail)
+    return loss / weights.sum()
 
 
-def _mee_of_one_output(input, target, sigma, width, tail):
-    errors = target - input
-    with torch.no_grad():
-        ordered, count = errors.detach().sort().values, len(errors)
-        gaps = min(math.ceil(2 * count / 3), count - 1)
-        location = ordered.quantile(0.5)
-        spread = min(ordered[i + gaps] - ordered[i] for i in range(count - gaps)) / 1.935
-        away = (ordered - location).abs()
-        if spread == 0 and away.any():
-            spread = min(away.mean(), away[away > 0].quantile(0.5))
-    if spread == 0:
-        return (errors**2).mean()
-    for _ in range(3):
-        weights = (1 - ((ordered - location) / (9 * spread)) ** 2).clamp(min=0) ** 2
-        location = (weights * ordered).sum() / weights.sum()
-    deviations = (target.detach() - target.detach().quantile(0.5)).abs()
-    deviations = deviations[deviations > 0]
-    delta = max(3 * spread, 1.4826 * deviations.quantile(0.5) if len(deviations) else 0)
+def _mee_statistics(errors, p):
+    """s, m, and the Huber term's limit in units of r."""
+    order = errors.argsort()
+    ordered, through = errors[order], p[order].cumsum(0)
+    holds = through - (through - p[order])[:, None] >= 0.682689  # from sample i to sample j
+    spread = (ordered - ordered[:, None])[holds].min() / 2 * (1 + 5 / max(1 / (p @ p), 10))
+    spread = spread.clamp(min=1e-100)
+    location = (ordered[holds[0]][0] + ordered[holds[:, -1]][-1]) / 2
+    for _ in range(2):
+        biweights = p * (1 - ((errors - location) / (9 * spread)) ** 2).clamp(min=0) ** 2
+        location = location + biweights @ (errors - location) / biweights.sum()
+
+    def excess(d):
+        return p @ ((errors - location).abs() / spread).clamp(max=d) - 0.75 - 0.05 * d
+
+    passed = next((d for d in (1, 2, 4, 8, 16) if excess(d) > 0), None)
+    if passed in (None, 1):
+        return spread, location, passed or 16
+    below, above = excess(passed / 2), excess(passed)
+    return spread, location, passed / 2 * (1 + below / (below - above))
+
+
+def _mee_of_one_output(errors, p, sigma, width, tail):
+    spread, location, limit = _mee_statistics(errors.detach(), p)
     sigma = width * spread if sigma is None else sigma
-    location = location + (errors - errors.detach()).mean()
+    within = p @ (errors - location).abs().clamp(max=sigma).detach() ** 2
+    size = (max(spread**2, within) + location**2).sqrt()
+    location = location + p @ (errors - errors.detach())
     centred = errors - location
-    potential = (-((errors[:, None] - errors) ** 2) / (4 * sigma**2)).exp().mean()
-    huber = torch.where(centred.abs() <= delta, centred**2, delta * (2 * centred.abs() - delta))
-    return (1 - tail) * sigma**2 * (potential**-2 - 1) + tail * huber.mean() + location**2
+    deficit = p @ (-((errors[:, None] - errors) ** 2) / (4 * sigma**2)).expm1() @ p  # v - 1
+    power = sigma**2 * (-2 * deficit.log1p()).expm1()
+
+    def loss(delta):
+        huber = torch.where(centred.abs() <= delta, centred**2, delta * (2 * centred.abs() - delta))
+        total = (1 - tail) * power + tail * p @ huber + location**2
+        return (total / size + size) / 2
+
+    pulling = loss(limit * size)
+    return loss(2 * size).detach() + (pulling - pulling.detach())
 
 
 def renyi_mean(logs, weights, alpha):

@@ -49,6 +49,13 @@ CASES = {
     "mee, flat": (torchitl.MEELoss, {}, lambda z, y: (z[:, 0], y[:, 0])),
     "error entropy": (torchitl.ErrorEntropyLoss, {"sigma": learned(0.5, 0.8)}, pair),
     "correntropy": (torchitl.CorrentropyLoss, {}, pair),
+    "mee, gaps": (torchitl.MEELoss, {}, lambda z, y: (z, y.where(y > 0, torch.nan), y.relu())),
+    "error entropy, mask": (
+        torchitl.ErrorEntropyLoss,
+        {"sigma": 0.7},
+        lambda z, y: (z, y, y[:, :1] > 0),
+    ),
+    "correntropy, weights": (torchitl.CorrentropyLoss, {}, lambda z, y: (z, y, y.relu())),
     "entropy, rule": (torchitl.EntropyLoss, {}, lambda z, y: [z]),
     "entropy, sets": (torchitl.EntropyLoss, {"sigma": learned(0.6)}, lambda z, y: [z.T[..., None]]),
     "entropy, weights": (torchitl.EntropyLoss, {"alpha": 1}, lambda z, y: (z, weights(z))),

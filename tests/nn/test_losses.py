@@ -1,4 +1,4 @@
-"""The loss modules, and what is particular to the MEE loss."""
+"""The loss modules."""
 
 import copy
 import functools
@@ -10,8 +10,6 @@ import torch
 from torch import nn
 
 import torchitl
-from tests import dense
-from tests.contract.checks import assert_near, value_and_gradients
 from torchitl import functional as F
 
 MODULES = {
@@ -24,7 +22,6 @@ MODULES = {
     torchitl.MatrixEntropyLoss: functools.partial(F.matrix_entropy, alpha=2),
 }
 each_module = pytest.mark.parametrize("module", MODULES)
-each_backend = pytest.mark.parametrize("backend", ["numba", "torch"])
 
 
 def _inputs(module):
@@ -60,118 +57,6 @@ def test_a_bad_sigma_is_refused_at_construction(module, sigma):
 def test_a_column_against_a_row_is_refused(loss):
     with pytest.raises(ValueError, match=r"input and target .* \(8, 1\) and \(8,\)"):
         loss(torch.zeros(8, 1), torch.zeros(8))
-
-
-@pytest.mark.parametrize(
-    "setting", [{"width": 0}, {"tail": 1.5}, {"tail": "a"}, {"output_dim": 2}, {"output_dim": 1.0}]
-)
-def test_bad_mee_settings_are_refused_by_name(setting):
-    with pytest.raises((TypeError, ValueError), match=next(iter(setting))):
-        torchitl.MEELoss(**setting)(torch.zeros(4, 2), torch.zeros(4, 2))
-
-
-TARGETS = {
-    "cauchy": lambda shape: torch.empty(shape).cauchy_(),
-    "mostly 0": lambda shape: torch.randn(shape) * (torch.rand(shape) > 0.8),
-    "mostly 0, and one at 1e6": lambda shape: torch.cat(
-        [torch.full((1, *shape[1:]), 1e6), TARGETS["mostly 0"](shape)[1:]]
-    ),
-    "rounded": lambda shape: torch.randn(shape).round(),
-    "offset": lambda shape: torch.randn(shape) + 1e4,
-    "a few at 1e12": lambda shape: torch.randn(shape).masked_fill(torch.rand(shape) > 0.97, 1e12),
-}
-
-
-@each_backend
-@pytest.mark.parametrize("kind", TARGETS)
-@pytest.mark.parametrize("shape", [(2, 1), (3, 1), (10, 2), (128, 1), (6, 9, 3), (1001, 1)])
-@pytest.mark.parametrize("untrained", [False, True])
-def test_mee_is_its_formula(backend, kind, shape, untrained):
-    arguments = {
-        "input": torch.randn(shape).mul(8).round() / 64 * untrained,
-        "target": TARGETS[kind](shape),
-    }
-    arguments["input"][arguments["target"] > 1e9] = 0  # float32 could not hold those errors
-    exact = {name: value.double() for name, value in arguments.items()}
-    expected, slopes = value_and_gradients(dense.mee_loss, exact | {"width": 0.4, "tail": 0.3})
-    with torchitl.use_backend(backend):
-        value, gradients = value_and_gradients(F.mee_loss, arguments | {"width": 0.4, "tail": 0.3})
-    assert_near(value, expected, 1e-5)
-    for name in arguments:
-        assert_near(gradients[name], slopes[name], 1e-5)
-
-
-@each_backend
-def test_mee_output_dim(backend):
-    x, y = torch.randn(2, 5, 3, 7, dtype=torch.float64)
-    with torchitl.use_backend(backend):
-        for axis in (0, 1, -2, None):
-            value, gradients = value_and_gradients(
-                F.mee_loss, {"input": x, "target": y, "output_dim": axis}
-            )
-
-            def expected(input, target, axis=axis):
-                last = (
-                    each[..., None] if axis is None else each.movedim(axis, -1)
-                    for each in (input, target)
-                )
-                return dense.mee_loss(*last)
-
-            reference, slopes = value_and_gradients(expected, {"input": x, "target": y})
-            assert_near(value, reference, 1e-12)
-            assert_near(gradients["input"], slopes["input"], 1e-10)
-
-
-@each_backend
-@pytest.mark.parametrize("shape", [(), (1,), (1, 5), (9,), (2000,)])
-@pytest.mark.parametrize("error", [0.0, -2.5])
-def test_mee_of_one_sample_or_equal_errors_is_the_mse(backend, shape, error):
-    target = torch.randn(shape).round()
-    arguments = {"input": target - error, "target": target}
-    expected, slopes = value_and_gradients(nn.functional.mse_loss, arguments)
-    with torchitl.use_backend(backend):
-        value, gradients = value_and_gradients(F.mee_loss, arguments)
-    assert_near(value, expected, 1e-7)
-    assert_near(gradients["input"], slopes["input"], 1e-6, 1e-12)
-
-
-@each_backend
-def test_mee_bears_predictions_that_underflow(backend):
-    """A sigmoid on targets that are mostly 0 makes the errors' spread subnormal."""
-    arguments = {"input": torch.rand(500) * 1e-42, "target": (torch.arange(500) % 10 == 0).float()}
-    with torchitl.use_backend(backend):
-        value, gradients = value_and_gradients(F.mee_loss, arguments)
-    assert value.item() == pytest.approx(0.05)
-    assert (gradients["input"][::10] > 0).all()
-
-
-@each_backend
-def test_mee_resists_an_outlier_when_most_errors_tie(backend):
-    target = torch.cat([torch.zeros(800), torch.randn(199), torch.tensor([1e12])])
-    with torchitl.use_backend(backend):
-        _, gradients = value_and_gradients(
-            F.mee_loss, {"input": torch.zeros(1000), "target": target}
-        )
-    assert gradients["input"].norm() < 0.1
-
-
-def test_errors_between_timestamps_years_apart_are_exact():
-    times = 1_700_000_000 * 10**9 + torch.arange(100) * 630_720 * 10**9
-    assert F.mee_loss(times, times + 3) == 9
-    entropies = F.quadratic_entropy(
-        times[[0, -1], None, None] + torch.arange(50)[:, None] ** 2, 3.0
-    )
-    assert entropies[0] == entropies[1]
-
-
-def test_mee_is_near_the_mse_on_normal_errors():
-    arguments = {"input": torch.zeros(100_000), "target": 3 * torch.randn(100_000)}
-    (value, gradients), (mse, slopes) = (
-        value_and_gradients(loss, arguments) for loss in (F.mee_loss, nn.functional.mse_loss)
-    )
-    assert_near(value, mse, 0.02)
-    along_mse = gradients["input"] @ slopes["input"] / slopes["input"].square().sum()
-    assert along_mse == pytest.approx(1, abs=0.03)
 
 
 def _trained_line(loss, x, y):

@@ -1,17 +1,33 @@
 """Correntropy: the kernel between paired samples."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchitl._core.inputs import check_flag, paired, result_dtype
+from torchitl.functional._error_statistics import median_size
 from torchitl.functional._joint import check_same_count
 from torchitl.functional._means import weighted_mean
 from torchitl.functional._parzen import normalised, per_sample
-from torchitl.functional._samples import in_one_space, one_set
-from torchitl.functional._sigma import Sigma, held_fixed
+from torchitl.functional._reduction import (
+    Reduction,
+    Unreduced,
+    as_shares,
+    check_reduction,
+    element_weights,
+    kept_errors,
+    per_set,
+    sample_weights,
+    summed,
+)
+from torchitl.functional._samples import in_one_space
+from torchitl.functional._sigma import Sigma, checked_sigma, resolve_sigma
 from torchitl.kernels import Width
+
+_WELSCH_WIDTH = 2.11  # standard deviations; it keeps 95% of the MSE's efficiency on normal errors
+_MAD_TO_STD = 1.4826
 
 
 def correntropy(
@@ -49,7 +65,14 @@ def correntropy(
     return p.result(value - normalised(p.log_cross_potential(q), normaliser) if centered else value)
 
 
-def correntropy_loss(input: Tensor, target: Tensor, sigma: Sigma) -> Tensor:
+def correntropy_loss(
+    input: Tensor,
+    target: Tensor,
+    sigma: Sigma | None = None,
+    *,
+    weights: Tensor | None = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
     """The maximum correntropy criterion as a loss, from 0 to 1. It is also Welsch's loss.
 
         loss = 1 - mean exp(-(target - input)² / 2σ²)
@@ -58,19 +81,85 @@ def correntropy_loss(input: Tensor, target: Tensor, sigma: Sigma) -> Tensor:
         input: Predictions, of any shape. The mean is over all elements.
         target: The same shape.
         sigma: Errors of a few times this are ignored. A tensor broadcasts against (..., 1, d),
-            and a rule sees the errors.
+            and a rule sees the errors. By default each output's width follows the median size of
+            its errors.
+        weights: Not negative, or boolean, and broadcast to the input's shape. An element of
+            weight 0 is left out, even if its target is NaN.
+        reduction: "sum" multiplies the mean by the number of elements, or by their total weight.
+            "none" gives each element's loss, which may be masked and weighted afterwards.
 
     Returns:
-        A scalar.
+        A scalar. With "none", a tensor in the input's shape that has this mean.
 
     Example:
         >>> correntropy_loss(torch.zeros(2), torch.tensor([0.0, 100.0]), 1.0)
         tensor(0.5000)
     """
     predicted, wanted = paired(input=input, target=target)
-    errors = one_set(torch.atleast_1d(wanted - predicted), held_fixed(sigma))
-    loss = -_exponents(errors.points, math.sqrt(2) * errors.sigma).expm1().mean()
+    check_reduction(reduction)
+    sigma = None if sigma is None else checked_sigma("sigma", sigma)
+    weights = None if weights is None else element_weights(weights, predicted)
+    arguments = CorrentropyArguments(predicted, wanted, weights, sigma)
+    if reduction == "none":
+        loss = _unreduced(arguments, separable=isinstance(sigma, (float, Tensor)))
+    else:
+        loss = _loss(arguments)
+        loss = summed(loss, input, weights) if reduction == "sum" else loss
     return loss.to(result_dtype(input, target))
+
+
+def welsch_widths(errors: Tensor, weights: Tensor | None = None) -> Tensor:
+    """The default σ, (1, d), for errors and weights shaped (..., N, d).
+
+    Unlike a bandwidth rule it measures from 0, so an offset stays within reach.
+    """
+    shares = None
+    if weights is not None:
+        errors, shares = errors.where(weights != 0, 0), as_shares(weights.to(errors))
+        shares = shares.flatten(0, -2).mT
+    sizes = median_size(errors.flatten(0, -2).mT, shares).mT
+    return (_WELSCH_WIDTH * _MAD_TO_STD * sizes).masked_fill(sizes == 0, 1)
+
+
+class CorrentropyArguments(NamedTuple):
+    """The checked arguments of `correntropy_loss`."""
+
+    input: Tensor
+    target: Tensor
+    weights: Tensor | None
+    sigma: Sigma | None
+
+
+def _loss(arguments: CorrentropyArguments) -> Tensor:
+    losses, weights = _elements(arguments), arguments.weights
+    return losses.mean() if weights is None else (losses * as_shares(weights)).sum()
+
+
+def _elements(arguments: CorrentropyArguments) -> Tensor:
+    input, target, weights, sigma = arguments
+    shape = input.shape if input.ndim > 1 else (-1, 1)
+    errors = kept_errors(input, target, weights).reshape(shape)
+    weights = None if weights is None else weights.reshape(shape)
+    if sigma is None:
+        width: Width = welsch_widths(errors, weights)
+    else:
+        shares = None
+        if weights is not None and not isinstance(sigma, (float, Tensor)):
+            # A rule asks only which samples are there.
+            present = (weights != 0).to(errors.dtype)
+            shares = per_set(
+                sample_weights(
+                    present,
+                    "leave out whole samples, as a rule for sigma sees all outputs together; "
+                    "the default sigma and a fixed one allow any gaps",
+                )
+            )[0]
+        width = resolve_sigma("sigma", sigma, [errors], [shares])
+    losses = -_exponents(errors, math.sqrt(2) * width).expm1()
+    return losses if input.ndim > 1 else losses.reshape(losses.shape[:-2] + input.shape)
+
+
+_unreduced = Unreduced(CorrentropyArguments, _loss, _elements)
 
 
 def _exponents(differences: Tensor, width: Width) -> Tensor:

@@ -1,14 +1,25 @@
 """The minimum error entropy loss."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
+from torchitl._core.autograd import needs_gradient
+from torchitl._core.devices import widest_float
 from torchitl._core.inputs import as_number, as_positive, paired, result_dtype
-from torchitl._core.order import median_of_positive, median_of_sorted, sort_values
+from torchitl.functional._error_statistics import Bulk, mean, pull_limit
+from torchitl.functional._reduction import (
+    Reduction,
+    Unreduced,
+    as_shares,
+    check_reduction,
+    element_weights,
+    kept_errors,
+    per_set,
+    summed,
+)
 from torchitl.functional._sigma import Sigma, checked_sigma, is_fixed_number, resolve_sigma
-from torchitl.kernels import Width, log_mean_kernel_near_one, mee
+from torchitl.kernels import Width, log_mean_kernel
+from torchitl.kernels.mee import FLAT_KERNEL, MEE, VALUE_LIMIT, least_spread
 from torchitl.kernels.operation import Operation
 
 
@@ -17,44 +28,65 @@ def mee_loss(
     target: Tensor,
     sigma: Sigma | None = None,
     *,
+    weights: Tensor | None = None,
     width: float = 0.3,
     tail: float = 0.5,
     output_dim: int | None = -1,
+    reduction: Reduction = "mean",
 ) -> Tensor:
     """Minimum error entropy, made safe to use in place of the mean squared error.
 
     Error entropy alone cannot see an offset, and gives up on errors beyond the kernel's reach.
-    So this loss is the entropy power of the errors e plus one term for each of those holes:
+    So this loss takes the entropy power of the errors e, and one term for each of those holes:
 
-        loss = (1 - tail) σ² (v⁻² - 1) + tail · mean 2 Huber_δ(e - m) + m²
+        L = (1 - tail) σ² (v⁻² - 1) + tail · mean 2 Huber_δ(e - m) + m²
         v = mean_ij exp(-(e_i - e_j)² / 4σ²)
+        loss = (L / r + r) / 2
 
-    m is a robust location of the errors, and σ and δ follow their robust spread. On normal errors
-    the value and gradient are close to the MSE's. docs/mee.md has the details.
+    m is a robust location of the errors, r their robust size, and σ and δ follow their spread.
+    On normal errors the value is close to the RMSE, and the gradient has the size of the L1
+    loss's. The gradient holds these statistics fixed, so it fails `gradcheck` by design.
+    docs/mee.md has the details.
 
     Args:
         input: Predictions, of any shape.
         target: The same shape.
         sigma: A fixed width, as a number or a tensor with one value or one per output; or a rule,
             which sees each output's errors. By default it is `width` times their spread.
+        weights: Not negative, or boolean, and broadcast to the input's shape. An element of
+            weight 0 is left out, even if its target is NaN.
         width: The kernel's width as a share of the errors' spread.
         tail: The share of the Huber term, from 0 to 1.
         output_dim: The axis of separate outputs; all others are samples. With None, or 1-D
             input, there is one output.
+        reduction: "sum" multiplies the mean by the number of elements, or by their total weight.
+            "none" deals it out to the elements, which may be masked and weighted afterwards.
 
     Returns:
-        A scalar, the mean over the outputs.
+        A scalar: the mean over the outputs, each counted with its total weight. With "none", a
+        tensor in the input's shape that has this mean.
 
     Example:
-        >>> mee_loss(torch.zeros(4), torch.full((4,), 2.0))  # equal errors: as the MSE
-        tensor(4.)
+        >>> mee_loss(torch.zeros(4), torch.full((4,), 2.0))  # equal errors give their size
+        tensor(2.)
+        >>> target = torch.tensor([2.0, torch.nan, 2.0])
+        >>> mee_loss(torch.zeros(3), target, weights=target.isfinite())
+        tensor(2.)
     """
     predicted, wanted = paired(input=input, target=target)
     sigma, width, tail = checked_settings(sigma, width, tail, output_dim)
     if isinstance(sigma, Tensor) and is_fixed_number(sigma):
         sigma = as_positive("sigma", sigma.item())
-    arguments = mee.MEE(predicted, wanted, sigma, width, tail, _output_axis(output_dim, input))
-    loss = _mee(arguments) if sigma is None or isinstance(sigma, float) else _reference(arguments)
+    if weights is not None:
+        weights = element_weights(weights, predicted)
+    arguments = MEE(predicted, wanted, weights, sigma, width, tail, _output_axis(output_dim, input))
+    if reduction == "mean":
+        loss = _loss(arguments)
+    elif reduction == "sum":
+        loss = summed(_loss(arguments), input, weights)
+    else:
+        check_reduction(reduction)
+        loss = _unreduced(arguments)
     return loss if loss.dtype == input.dtype else loss.to(result_dtype(input, target))
 
 
@@ -89,29 +121,20 @@ def per_output(values: Tensor, output_dim: int | None) -> Tensor:
     return values.reshape(1, -1) if axis is None else values.movedim(axis, 0).flatten(1)
 
 
-class ErrorScale(NamedTuple):
-    """Robust statistics of each output's errors, (K, 1), without gradient."""
-
-    median: Tensor
-    spread: Tensor  # the standard deviation, if the errors are normal
-
-    @classmethod
-    def of(cls, errors: Tensor) -> "ErrorScale":
-        ordered, count = sort_values(errors), errors.shape[-1]
-        median = median_of_sorted(ordered)
-        gaps = min((2 * count + 2) // 3, count - 1)
-        shortest = (ordered[:, gaps:] - ordered[:, : count - gaps]).amin(-1, keepdim=True)
-        deviations = (ordered - median).abs()
-        fallback = deviations.mean(-1, keepdim=True).minimum(median_of_positive(deviations))
-        spread = torch.where(shortest > 0, shortest / mee.SHORTEST_TWO_THIRDS, fallback)
-        return cls(median, spread.clamp(min=mee.least_spread(errors.dtype)))
-
-
-def kernel_width(errors: Tensor, sigma: Sigma | None, width: float, scale: ErrorScale) -> Width:
-    """The loss's σ for (K, N) errors: a number, or (K, 1, 1)."""
-    outputs = len(errors)
+def kernel_widths(
+    errors: Tensor, weights: Tensor | None, sigma: Sigma | None, width: float
+) -> Width:
+    """The loss's σ for errors and weights shaped (K, N): a number, or (K, 1)."""
+    shares = None
+    if weights is not None:
+        errors, shares = errors.where(weights != 0, 0), per_set(as_shares(weights.to(errors)))[0]
     if sigma is None:
-        return width * scale.spread[..., None]
+        return width * Bulk.of(errors, shares).spread
+    return _given_widths(errors, shares, sigma)
+
+
+def _given_widths(errors: Tensor, shares: Tensor | None, sigma: Sigma) -> Width:
+    outputs = len(errors)
     if isinstance(sigma, Tensor):
         if sigma.numel() not in (1, outputs):
             raise ValueError(
@@ -119,50 +142,104 @@ def kernel_width(errors: Tensor, sigma: Sigma | None, width: float, scale: Error
                 f"got shape {tuple(sigma.shape)}"
             )
         sigma = sigma.reshape(-1, 1, 1)
-    resolved = resolve_sigma("sigma", sigma, [errors[..., None]], [None])
-    return resolved.expand(outputs, 1, 1) if isinstance(resolved, Tensor) else resolved
+    resolved = resolve_sigma("sigma", sigma, [errors[..., None]], [shares])
+    return resolved.expand(outputs, 1, 1)[..., 0] if isinstance(resolved, Tensor) else resolved
 
 
-def _reference(settings: mee.MEE) -> Tensor:
-    input, target = settings.input, settings.target
-    errors = per_output(target - input, settings.output_dim)
-    scale = ErrorScale.of(errors)
-    sigma = kernel_width(errors, settings.sigma, settings.width, scale)
-    log_potential = log_mean_kernel_near_one(errors[..., None], sigma)
-    variance = sigma.flatten() ** 2 if isinstance(sigma, Tensor) else sigma**2
-    entropy_power = variance * torch.expm1(-2 * log_potential)
-
-    # The location is robust, but moves with the mean, so that every error pulls on the offset.
-    offsets = errors - scale.median
-    location = _biweight_location(offsets.detach(), scale.spread)
-    location = location + (errors - errors.detach()).mean(-1, keepdim=True)
-    delta = torch.maximum(
-        mee.HUBER_MIN_DELTA * scale.spread,
-        _robust_std(per_output(target.detach(), settings.output_dim)),
+def _reference(arguments: MEE) -> Tensor:
+    input, target, weights, _, _, _, axis, each_output = arguments
+    errors = per_output(kept_errors(input, target, weights), axis)
+    shares, totals = (
+        (None, None) if weights is None else per_set(per_output(as_shares(weights), axis))
     )
-    centred = offsets - location
+    losses = _losses(errors, shares, arguments)
+    if each_output:
+        return losses[:, 0]
+    return losses.mean() if totals is None else (losses * totals).sum()
+
+
+def _losses(errors: Tensor, shares: Tensor | None, settings: MEE) -> Tensor:
+    """The formula: from errors and shares (K, N) to each output's loss, (K, 1)."""
+    anchor, shift, spread = Bulk.of(errors, shares)
+    # The location is robust, but moves with the mean, so that every error pulls on the offset.
+    offsets = errors - anchor
+    shift = shift + _gradient_only(mean(offsets, shares))
+    centred, location = offsets - shift, anchor + shift
+
+    if settings.sigma is None:
+        sigma: Width = settings.width * spread
+    else:
+        sigma = _given_widths(errors, shares, settings.sigma)
+    # A kernel that is wider than the bulk pulls like the MSE up to σ, so r must cover that range.
+    within = mean((centred / sigma).clamp(-1, 1).square(), shares)
+    size = spread.maximum((sigma * within.detach().sqrt()).detach()).hypot(location.detach())
+
+    # Under a wide kernel v is so near 1 that float32 would keep none of its digits.
+    may_be_wide = settings.sigma is not None or settings.width > 1
+    dtype = widest_float(errors.device) if may_be_wide else errors.dtype
+    excess = _excess_power(errors.to(dtype), sigma, shares).to(errors.dtype)
+    entropy = within.where(within < FLAT_KERNEL, excess) * sigma * (sigma / size)
+
+    fixed_shares = None if shares is None else shares.detach()
+    limit = pull_limit(centred.detach().abs() / spread, fixed_shares)
+    huber = _huber(centred.detach(), VALUE_LIMIT, size, shares)
+    huber = huber + _gradient_only(_huber(centred, limit, size, fixed_shares))
+
+    scaled = (1 - settings.tail) * entropy + settings.tail * huber + location * (location / size)
+    return (scaled + (size - least_spread(errors.dtype))) / 2
+
+
+def _excess_power(errors: Tensor, sigma: Width, shares: Tensor | None) -> Tensor:
+    """v⁻² - 1, in the precision of the errors."""
+    sigma = sigma.to(errors.dtype)[..., None] if isinstance(sigma, Tensor) else sigma
+    if shares is not None and shares.dtype != errors.dtype:
+        shares = per_set(shares.to(errors.dtype))[0]  # their sum must be 1 to as many digits
+    return torch.expm1(-2 * log_mean_kernel(errors[..., None], None, sigma, shares))[:, None]
+
+
+def _huber(centred: Tensor, limit: Tensor | float, size: Tensor, shares: Tensor | None) -> Tensor:
+    """`mean 2 Huber_δ / size`, where δ is `limit` times `size`."""
+    delta = limit * size
     clipped = centred.clamp(-delta, delta)
-    huber = (clipped * (2 * centred - clipped)).mean(-1)
-    bias = (scale.median + location).squeeze(-1)
-    return ((1 - settings.tail) * entropy_power + settings.tail * huber + bias * bias).mean()
+    return mean(clipped / size * (2 * centred - clipped), shares)
 
 
-_mee = Operation(mee.MEE, reference=_reference, result=lambda each: each.input.new_empty(()))
+def _gradient_only(value: Tensor) -> Tensor:
+    return value - value.detach()
 
 
-def _biweight_location(offsets: Tensor, spread: Tensor) -> Tensor:
-    """Tukey's location of errors whose median is 0."""
-    location = torch.zeros_like(spread)
-    for _ in range(mee.BIWEIGHT_STEPS):
-        residuals = offsets - location
-        weights = (1 - (residuals / (mee.BIWEIGHT_WINDOW * spread)) ** 2).clamp(min=0) ** 2
-        location = location + (weights * residuals).sum(-1, keepdim=True) / weights.sum(
-            -1, keepdim=True
-        )
-    return location
+_operation = Operation(
+    MEE,
+    reference=_reference,
+    result=lambda each: each.input.new_empty(
+        per_output(each.input, each.output_dim).shape[: each.each_output]
+    ),
+)
 
 
-def _robust_std(targets: Tensor) -> Tensor:
-    """Ties at the median are left out, or a target that is mostly 0 would have no scale."""
-    deviations = (targets - median_of_sorted(sort_values(targets))).abs()
-    return mee.MAD_TO_STD * median_of_positive(deviations)
+def _loss(arguments: MEE) -> Tensor:
+    sigma, weights = arguments.sigma, arguments.weights
+    has_fast_form = sigma is None or isinstance(sigma, float)
+    if has_fast_form and (weights is None or not needs_gradient([weights])):
+        return _operation(arguments)
+    return _reference(arguments)
+
+
+class UnreducedMEE(MEE):
+    """The same arguments, for a loss in the input's shape."""
+
+
+def _elements(arguments: UnreducedMEE) -> Tensor:
+    """Each output's loss, dealt out in proportion to the size of its errors. So a masked mean
+    still follows the errors that the mask keeps."""
+    input, target, weights, _, _, _, axis, _ = arguments
+    assert weights is not None
+    sizes = kept_errors(input, target, weights).abs()
+    shares = per_set(per_output(as_shares(weights), axis))[0]
+    means = mean(per_output(sizes, axis), shares)
+    losses = _loss(MEE(*arguments)._replace(each_output=True))[:, None]
+    shape = [-1 if index == axis else 1 for index in range(input.ndim)]
+    return sizes * (losses / means).where(means != 0, 0).reshape(shape)
+
+
+_unreduced = Unreduced(UnreducedMEE, lambda arguments: _loss(MEE(*arguments)), _elements)

@@ -11,11 +11,30 @@ from torch import Tensor
 
 from torchitl.kernels.interface import Pullback, Wanted
 
-SHORTEST_TWO_THIRDS = 1.935  # of a normal distribution, in standard deviations
-MAD_TO_STD = 1.4826
+# The spread is half the shortest interval that holds this share of the errors. For a normal
+# distribution that is one standard deviation. As no small fraction is near it, the interval of
+# equal weights does not change when tiny ones join them.
+BULK_PER_MILLION = 682_689
+BULK = BULK_PER_MILLION / 1_000_000
+
+# Among n errors that interval comes out too short. It is stretched by 1 + BIAS / max(n, COUNT).
+SMALL_SAMPLE_BIAS = 5.0
+SMALL_SAMPLE_COUNT = 10.0
+
 BIWEIGHT_WINDOW = 9.0  # in spreads
-BIWEIGHT_STEPS = 3
-HUBER_MIN_DELTA = 3.0  # in spreads
+BIWEIGHT_STEPS = 2
+
+# The Huber term pulls up to the first d at which mean min(|e - m| / s, d) = BUDGET + SLACK · d.
+# So errors that are rarer than SLACK get the strongest pull, and many far ones a weak pull each.
+PULL_BUDGET = 0.75
+PULL_SLACK = 0.05
+PULL_KNOTS = 5  # d is sought between 1, 2, 4, 8 and 16
+
+# The value takes a fixed d. With the d above it could rise as the fit improves.
+VALUE_LIMIT = 2.0
+
+# Below this mean of min((e - m)² / σ², 1), rounding would swamp v⁻² - 1, which then equals it.
+FLAT_KERNEL = 1e-11
 
 MAX_FUSED_ERRORS = 2**29  # sums of two indices must fit in 32 bits
 
@@ -25,10 +44,14 @@ class MEE(NamedTuple):
 
     input: Tensor
     target: Tensor
+    # In the input's shape and dtype, perhaps with strides of 0. They have any scale, and may all be
+    # 0. If one is negative or not finite, the loss is NaN. A fast form is not asked their gradient.
+    weights: Tensor | None
     sigma: Any  # a fast form gets only a float or None
     width: float
     tail: float
     output_dim: int | None  # not negative
+    each_output: bool = False  # give the outputs' own losses, (K,), and no gradient
 
 
 def least_spread(dtype: torch.dtype) -> float:

@@ -1,20 +1,22 @@
 """Losses on the errors of a prediction."""
 
-from typing import Literal
-
 from torch import Tensor
 
 from torchitl import distributed
 from torchitl._core.inputs import check_tensor, paired, result_dtype
-from torchitl._core.order import median_of_positive
 from torchitl.distributed.exchange import gather_each
 from torchitl.functional import correntropy_loss, mee_loss, quadratic_entropy
+from torchitl.functional._reduction import (
+    Reduction,
+    check_reduction,
+    element_weights,
+    kept_errors,
+    sample_weights,
+)
 from torchitl.functional._sigma import Sigma, held_fixed
+from torchitl.functional.correntropy import welsch_widths
 from torchitl.functional.error import checked_settings, per_output
-from torchitl.kernels.mee import MAD_TO_STD
 from torchitl.nn.base import KernelLoss
-
-_WELSCH_WIDTH = 2.11  # standard deviations; it keeps 95% of the MSE's efficiency on normal errors
 
 
 class MEELoss(KernelLoss):
@@ -22,20 +24,22 @@ class MEELoss(KernelLoss):
 
     It is not the textbook criterion alone, which `ErrorEntropyLoss` is. To the errors' entropy
     power it adds a Huber term, so that no error is out of reach, and their squared location, so
-    that the offset is learned. See `functional.mee_loss` for the formula and the arguments.
+    that the offset is learned. Its value is in the targets' units, near the RMSE. See
+    `functional.mee_loss` for the formula and the arguments.
 
-    `reduction="sum"` multiplies it by the number of elements, as with `nn.MSELoss`. There is no
-    `"none"`: an entropy belongs to the errors together, and no sample has a loss of its own.
+    Call it as `loss(input, target)` or `loss(input, target, weights)`. With `reduction="none"`,
+    masking or weighting the result afterwards trains as `weights` do.
 
     Like every loss here it takes `global_batch=True`, to train on the samples of all
     `torch.distributed` ranks together; see docs/distributed.md.
 
     Shape:
-        input and target have the same shape, and the result is a scalar.
+        input and target have the same shape, and weights broadcast to it. The result is a scalar,
+        or has that shape with `reduction="none"`.
 
     Example:
         >>> MEELoss()(torch.zeros(4), torch.tensor([0.1, -0.1, 0.0, 0.2]))
-        tensor(0.0155)
+        tensor(0.1281)
     """
 
     sigma: Sigma | None
@@ -47,27 +51,36 @@ class MEELoss(KernelLoss):
         width: float = 0.3,
         tail: float = 0.5,
         output_dim: int | None = -1,
-        reduction: Literal["mean", "sum"] = "mean",
+        reduction: Reduction = "mean",
         global_batch: bool = False,
     ) -> None:
         super().__init__(global_batch)
         self._register_width("sigma", sigma, optional=True)
         _, self.width, self.tail = checked_settings(sigma, width, tail, output_dim)
-        _check_reduction(reduction)
+        check_reduction(reduction)
         self.output_dim, self.reduction = output_dim, reduction
 
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+    def forward(self, input: Tensor, target: Tensor, weights: Tensor | None = None) -> Tensor:
         axis = self.output_dim
         if self._spans_ranks():
+            _refuse_unreduced(self.reduction)
             # As rows of outputs, since even the length of a sequence may differ between ranks.
-            rows = [per_output(each, axis).T for each in _paired_share(input, target)]
-            input, target = gather_each({"input": rows[0], "target": rows[1]})
+            own = _own_samples(input, target, weights)
+            rows = {
+                name: per_output(each, axis).T for name, each in own.items() if each is not None
+            }
+            input, target, weights = gather_each(own | rows)
             axis = -1
-        loss = mee_loss(
-            input, target, self.sigma, width=self.width, tail=self.tail, output_dim=axis
+        return mee_loss(
+            input,
+            target,
+            self.sigma,
+            weights=weights,
+            width=self.width,
+            tail=self.tail,
+            output_dim=axis,
+            reduction=self.reduction,
         )
-        _check_reduction(self.reduction)  # some libraries set it on a finished loss
-        return loss * input.numel() if self.reduction == "sum" else loss
 
 
 class ErrorEntropyLoss(KernelLoss):
@@ -76,8 +89,13 @@ class ErrorEntropyLoss(KernelLoss):
     It cannot see an offset, and gives up for good on errors beyond the kernel's reach. Prefer
     `MEELoss` unless you need exactly this quantity.
 
+    A sample of weight 0 is left out, even if its target is NaN, and a set without weight gives 0.
+    The entropy is that of the d outputs together, so they must share a sample's weight. For gaps
+    in single outputs, make each a set of its own: pass `x.mT[..., None]` for every argument.
+
     Shape:
-        input and target are (N,), (N, d) or (..., N, d), and the result is (...).
+        input and target are (N,), (N, d) or (..., N, d), and weights broadcast to that shape. The
+        result is (...).
 
     Example:
         >>> ErrorEntropyLoss(1.0)(torch.zeros(3), torch.tensor([0.0, 0.5, 3.0]))
@@ -90,14 +108,27 @@ class ErrorEntropyLoss(KernelLoss):
         super().__init__(global_batch)
         self._register_width("sigma", sigma)
 
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        if self._spans_ranks():
-            predicted, wanted = _paired_share(input, target)
-            entropy = distributed.quadratic_entropy(wanted - predicted, held_fixed(self.sigma))
-        else:
-            predicted, wanted = paired(input=input, target=target)
-            entropy = quadratic_entropy(wanted - predicted, held_fixed(self.sigma))
-        return entropy.to(result_dtype(input, target))
+    def forward(self, input: Tensor, target: Tensor, weights: Tensor | None = None) -> Tensor:
+        sigma, spans_ranks = held_fixed(self.sigma), self._spans_ranks()
+        predicted, wanted = (
+            _paired_share(input, target) if spans_ranks else paired(input=input, target=target)
+        )
+        if weights is None:
+            measure = distributed.quadratic_entropy if spans_ranks else quadratic_entropy
+            return measure(wanted - predicted, sigma).to(result_dtype(input, target))
+
+        weights = element_weights(weights, predicted)
+        errors = kept_errors(predicted, wanted, weights)
+        if spans_ranks:
+            errors, weights = gather_each({"errors": errors, "weights": weights})
+        weights = sample_weights(
+            weights,
+            "be equal for all outputs of a sample, as ErrorEntropyLoss takes their joint entropy; "
+            "MEELoss takes one weight per element",
+        )
+        empty = (weights == 0).all(-1)
+        entropy = quadratic_entropy(errors, sigma, weights=weights + empty[..., None])
+        return entropy.masked_fill(empty, 0).to(result_dtype(input, target))
 
 
 class CorrentropyLoss(KernelLoss):
@@ -105,9 +136,11 @@ class CorrentropyLoss(KernelLoss):
 
     Without `sigma`, each output's width follows the median size of its errors, so that most of
     them pull whatever their scale. The value then says little about progress; log the MAE for that.
+    Weights and `reduction` are as for `MEELoss`; see `functional.correntropy_loss`.
 
     Shape:
-        input and target have the same shape, and the result is a scalar.
+        input and target have the same shape, and weights broadcast to it. The result is a scalar,
+        or has that shape with `reduction="none"`.
 
     Example:
         >>> CorrentropyLoss(1.0)(torch.zeros(2), torch.tensor([0.0, 100.0]))
@@ -115,33 +148,44 @@ class CorrentropyLoss(KernelLoss):
     """
 
     sigma: Sigma | None
+    reduction: Reduction = "mean"  # for modules that were pickled without one
+    default_sigma = staticmethod(welsch_widths)
 
-    def __init__(self, sigma: Sigma | None = None, *, global_batch: bool = False) -> None:
+    def __init__(
+        self,
+        sigma: Sigma | None = None,
+        *,
+        reduction: Reduction = "mean",
+        global_batch: bool = False,
+    ) -> None:
         super().__init__(global_batch)
         self._register_width("sigma", sigma, optional=True)
+        check_reduction(reduction)
+        self.reduction = reduction
 
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+    def forward(self, input: Tensor, target: Tensor, weights: Tensor | None = None) -> Tensor:
         if self._spans_ranks():
-            input, target = _paired_share(input, target)
-            own = {"input": input, "target": target}
-            input, target = gather_each(own, dict.fromkeys(own, 0))
-        sigma = self.default_sigma if self.sigma is None else self.sigma
-        return correntropy_loss(input, target, sigma)
-
-    @staticmethod
-    def default_sigma(errors: Tensor) -> Tensor:
-        """Unlike a bandwidth rule it measures from 0, so an offset stays within reach."""
-        sizes = median_of_positive(errors.abs().flatten(0, -2).mT).mT
-        return (_WELSCH_WIDTH * MAD_TO_STD * sizes).masked_fill(sizes == 0, 1)
-
-
-def _check_reduction(reduction: str) -> None:
-    if reduction not in ("mean", "sum"):
-        raise ValueError(
-            f"reduction must be 'mean' or 'sum', got {reduction!r}. MEELoss compares the errors "
-            "with each other, so no sample has a loss of its own; to leave samples out, call it "
-            "as loss(input[mask], target[mask])"
+            _refuse_unreduced(self.reduction)
+            own = _own_samples(input, target, weights)
+            input, target, weights = gather_each(own, dict.fromkeys(own, 0))
+        return correntropy_loss(
+            input, target, self.sigma, weights=weights, reduction=self.reduction
         )
+
+
+def _refuse_unreduced(reduction: Reduction) -> None:
+    if reduction == "none":
+        raise ValueError(
+            "global_batch=True cannot be combined with reduction='none', as a mask that is applied "
+            "afterwards would not reach the other ranks; pass it to the loss as weights"
+        )
+
+
+def _own_samples(input: Tensor, target: Tensor, weights: Tensor | None) -> dict[str, Tensor | None]:
+    """This rank's checked arguments, in one shape and dtype."""
+    input, target = _paired_share(input, target)
+    weights = None if weights is None else element_weights(weights, input)
+    return {"input": input, "target": target, "weights": weights}
 
 
 def _paired_share(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

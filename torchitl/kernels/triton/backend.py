@@ -1,9 +1,7 @@
 """The Triton back end, for NVIDIA cards."""
 
 from torchitl.kernels.interface import Backend
-from torchitl.kernels.mee import MEE
-from torchitl.kernels.triton import mee
 from torchitl.kernels.triton.launch import check_device
 from torchitl.kernels.triton.moments import moments
 
-BACKEND = Backend("triton", moments, {MEE: mee.loss}, check_device)
+BACKEND = Backend("triton", moments, {}, check_device)

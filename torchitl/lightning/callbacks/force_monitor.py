@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchitl import functional
 from torchitl._core.order import sort_values
 from torchitl.functional._sigma import Sigma, checked_sigma, resolve_sigma
-from torchitl.functional.error import ErrorScale, kernel_width, per_output
+from torchitl.functional.error import kernel_widths, per_output
 from torchitl.kernels import log_kernel_field
 from torchitl.lightning._packages import LightningModule, Trainer
 from torchitl.lightning.callbacks._arguments import (
@@ -168,7 +168,7 @@ class ForceMonitor(ErrorCallback):
         loss = self._loss
         sigma = getattr(loss, "sigma", None) if self.sigma is None else self.sigma
         if isinstance(loss, MEELoss):
-            width = kernel_width(errors.T, sigma, loss.width, ErrorScale.of(errors.T))
+            width = kernel_widths(errors.T, None, sigma, loss.width)
         else:
             sigma = getattr(loss, "default_sigma", "silverman") if sigma is None else sigma
             width = resolve_sigma("sigma", sigma, [errors], [None])

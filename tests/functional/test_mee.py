@@ -1,0 +1,231 @@
+"""The MEE loss: its formula, and what it promises in training."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import torchitl
+from tests import dense
+from tests.contract.checks import assert_near, value_and_gradients
+from torchitl import functional as F
+
+each_backend = pytest.mark.parametrize("backend", ["numba", "torch"])
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"width": 0},
+        {"tail": 1.5},
+        {"tail": "a"},
+        {"output_dim": 2},
+        {"output_dim": 1.0},
+        {"reduction": "max"},
+    ],
+)
+def test_bad_settings_are_refused_by_name(setting):
+    with pytest.raises((TypeError, ValueError), match=next(iter(setting))):
+        torchitl.MEELoss(**setting)(torch.zeros(4, 2), torch.zeros(4, 2))
+
+
+TARGETS = {
+    "cauchy": lambda shape: torch.empty(shape).cauchy_(),
+    "mostly 0": lambda shape: torch.randn(shape) * (torch.rand(shape) > 0.8),
+    "mostly 0, and one at 1e6": lambda shape: torch.cat(
+        [torch.full((1, *shape[1:]), 1e6), TARGETS["mostly 0"](shape)[1:]]
+    ),
+    "rounded": lambda shape: torch.randn(shape).round(),
+    "offset": lambda shape: torch.randn(shape) + 1e4,
+    "a few at 1e12": lambda shape: torch.randn(shape).masked_fill(torch.rand(shape) > 0.97, 1e12),
+}
+
+
+@each_backend
+@pytest.mark.parametrize("kind", TARGETS)
+@pytest.mark.parametrize("shape", [(2, 1), (3, 1), (10, 2), (128, 1), (6, 9, 3), (1001, 1)])
+@pytest.mark.parametrize("untrained", [False, True])
+def test_is_its_formula(backend, kind, shape, untrained):
+    arguments = {
+        "input": torch.randn(shape).mul(8).round() / 64 * untrained,
+        "target": TARGETS[kind](shape),
+    }
+    arguments["input"][arguments["target"] > 1e5] = 0  # float32 could not hold those errors
+    exact = {name: value.double() for name, value in arguments.items()}
+    expected, slopes = value_and_gradients(dense.mee_loss, exact | {"width": 0.4, "tail": 0.3})
+    with torchitl.use_backend(backend):
+        value, gradients = value_and_gradients(F.mee_loss, arguments | {"width": 0.4, "tail": 0.3})
+    assert_near(value, expected, 1e-5)
+    for name in arguments:
+        assert_near(gradients[name], slopes[name], 1e-5)
+
+
+@each_backend
+def test_output_dim(backend):
+    x, y = torch.randn(2, 5, 3, 7, dtype=torch.float64)
+    with torchitl.use_backend(backend):
+        for axis in (0, 1, -2, None):
+            value, gradients = value_and_gradients(
+                F.mee_loss, {"input": x, "target": y, "output_dim": axis}
+            )
+
+            def expected(input, target, axis=axis):
+                last = (
+                    each[..., None] if axis is None else each.movedim(axis, -1)
+                    for each in (input, target)
+                )
+                return dense.mee_loss(*last)
+
+            reference, slopes = value_and_gradients(expected, {"input": x, "target": y})
+            assert_near(value, reference, 1e-12)
+            assert_near(gradients["input"], slopes["input"], 1e-10)
+
+
+@each_backend
+@pytest.mark.parametrize("shape", [(), (1,), (1, 5), (9,), (2000,)])
+@pytest.mark.parametrize("error", [0.0, -2.5])
+def test_of_one_sample_or_equal_errors_is_the_l1_loss(backend, shape, error):
+    target = torch.randn(shape).round()
+    arguments = {"input": target - error, "target": target}
+    expected, slopes = value_and_gradients(nn.functional.l1_loss, arguments)
+    with torchitl.use_backend(backend):
+        value, gradients = value_and_gradients(F.mee_loss, arguments)
+    assert_near(value, expected, 1e-7)
+    assert_near(gradients["input"], slopes["input"], 1e-6, 1e-12)
+
+
+@each_backend
+def test_bears_predictions_that_underflow(backend):
+    """A sigmoid on targets that are mostly 0 makes the errors' spread subnormal."""
+    arguments = {"input": torch.rand(500) * 1e-42, "target": (torch.arange(500) % 10 == 0).float()}
+    with torchitl.use_backend(backend):
+        value, gradients = value_and_gradients(F.mee_loss, arguments)
+    assert value.item() == pytest.approx(0.1)
+    assert (gradients["input"][::10] > 0).all()
+
+
+@each_backend
+def test_resists_an_outlier_when_most_errors_tie(backend):
+    target = torch.cat([torch.zeros(800), torch.randn(199), torch.tensor([1e12])])
+    with torchitl.use_backend(backend):
+        _, gradients = value_and_gradients(
+            F.mee_loss, {"input": torch.zeros(1000), "target": target}
+        )
+    assert gradients["input"].abs().max() < 4 / 1000
+
+
+def test_errors_between_timestamps_years_apart_are_exact():
+    times = 1_700_000_000 * 10**9 + torch.arange(100) * 630_720 * 10**9
+    assert F.mee_loss(times, times + 3) == 3
+    entropies = F.quadratic_entropy(
+        times[[0, -1], None, None] + torch.arange(50)[:, None] ** 2, 3.0
+    )
+    assert entropies[0] == entropies[1]
+
+
+@each_backend
+@pytest.mark.parametrize("sigma", [None, 0.2, 50.0])
+@pytest.mark.parametrize("kind", TARGETS)
+@pytest.mark.parametrize("shape", [(3, 2), (40, 3), (700, 1)])
+def test_is_its_formula_with_weights(backend, sigma, kind, shape):
+    weights = torch.rand(shape) ** 2 * (torch.rand(shape) > 0.3)
+    arguments = {"input": torch.zeros(shape), "target": TARGETS[kind](shape), "weights": weights}
+    exact = {name: value.double() for name, value in arguments.items()}
+    expected, slopes = value_and_gradients(dense.mee_loss, exact | {"sigma": sigma}, ["input"])
+    with torchitl.use_backend(backend):
+        value, gradients = value_and_gradients(F.mee_loss, arguments | {"sigma": sigma}, ["input"])
+    assert_near(value, expected, 1e-5)
+    assert_near(gradients["input"], slopes["input"], 2e-5)
+
+
+def _pulls(target, **settings):
+    """Each element's gradient, in units of the L1 loss's."""
+    input = torch.zeros_like(target, requires_grad=True)
+    return torch.autograd.grad(F.mee_loss(input, target, **settings), input)[0] * -target.numel()
+
+
+def test_is_near_the_rmse_on_normal_errors():
+    errors = 3 * torch.randn(100_000)
+    assert F.mee_loss(0 * errors, errors).item() == pytest.approx(3, rel=0.01)
+    assert _pulls(errors) @ errors / (3 * len(errors)) == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize("count", [2, 4, 16])
+def test_stays_near_the_rmse_in_small_batches(count):
+    errors = torch.randn(count, 500)
+    expected = errors.square().mean(0).sqrt().mean().item()
+    assert F.mee_loss(0 * errors, errors).item() == pytest.approx(expected, rel=0.12)
+
+
+@pytest.mark.parametrize("share", [0.01, 0.04, 0.1, 0.25])
+@pytest.mark.parametrize("flaw", ["scatter", "offset"])
+def test_the_value_falls_as_the_fit_improves_despite_outliers(share, flaw):
+    """Early stopping and checkpoints rely on it."""
+    noise = 0.03 * torch.randn(4000) + 10 * (torch.rand(4000) < share) * torch.randn(4000).sign()
+    misfit = torch.randn(4000) if flaw == "scatter" else torch.ones(4000)
+    values = torch.stack([F.mee_loss(size * misfit, noise) for size in 3 * 0.5 ** torch.arange(7)])
+    assert (values.diff() < 0).all()
+
+
+@pytest.mark.parametrize(("count", "outliers"), [(4, 1), (8, 2), (12, 3), (8, 3), (3, 1), (2, 1)])
+def test_outliers_in_a_small_batch_pull_like_those_of_the_l1_loss(count, outliers):
+    target = torch.linspace(-0.5, 0.5, count)
+    target[:outliers] = 100
+    assert _pulls(target).abs().max() < 2
+
+
+def test_one_outlier_among_many_outputs_pulls_like_that_of_the_l1_loss():
+    target = torch.randn(4, 1000)
+    target[0, 0] = 1e4
+    assert _pulls(target).abs().max() < 3
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(st.integers(1, 3000), st.floats(0, 1), st.floats(-10, 10), st.booleans(), st.booleans())
+def test_no_target_takes_over(count, share, log_size, tied, one_sided):
+    torch.manual_seed(count)
+    target = torch.randn(count) * (not tied)
+    outliers = max(1, int(share**3 * count))
+    target[:outliers] = 10**log_size * (1 if one_sided else torch.randn(outliers))
+    assert _pulls(target).abs().max() < 9
+
+
+def test_no_target_takes_over_under_a_fixed_wide_kernel():
+    target = torch.cat([1e-6 * torch.randn(90), torch.randn(10)])
+    assert _pulls(target, sigma=1.0).abs().max() < 9
+
+
+@each_backend
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_wide_fixed_kernel_gives_the_rmse(backend, weighted):
+    errors, weights = 1e-3 * torch.randn(300, 1), torch.rand(300, 1) if weighted else None
+    arguments = {"input": 0 * errors, "target": errors, "weights": weights}
+    exact = {name: each if each is None else each.double() for name, each in arguments.items()}
+    with torchitl.use_backend(backend):
+        value = F.mee_loss(**arguments, sigma=1.0, tail=0)
+    assert_near(value, dense.mee_loss(**exact, sigma=1.0, tail=0), 1e-5)
+    assert value == pytest.approx(1e-3, rel=0.1)
+
+
+@each_backend
+@pytest.mark.parametrize("sigma", [None, 1.0, 100.0])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_perfect_fit_gives_0_and_no_gradient(backend, sigma, weighted):
+    arguments = {"input": torch.ones(9, 2), "target": torch.ones(9, 2), "sigma": sigma}
+    arguments["weights"] = torch.rand(9, 2) if weighted else None
+    with torchitl.use_backend(backend):
+        value, gradients = value_and_gradients(F.mee_loss, arguments, ["input"])
+    assert value == 0
+    assert not gradients["input"].any()
+
+
+@each_backend
+@pytest.mark.parametrize("scale", [1e-12, 1e25])
+def test_the_value_has_the_targets_units_and_the_gradient_none(backend, scale):
+    target = torch.empty(50, 2).cauchy_()
+    with torchitl.use_backend(backend):
+        assert_near(
+            F.mee_loss(0 * target, scale * target) / scale, F.mee_loss(0 * target, target), 1e-5
+        )
+        assert_near(_pulls(scale * target), _pulls(target), 1e-5)
