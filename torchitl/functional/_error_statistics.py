@@ -17,7 +17,7 @@ _WHOLE = 2**50
 
 
 class Bulk(NamedTuple):
-    """Where most errors lie. The location is in two parts, so that a large offset costs no digits."""
+    """Where most errors lie. The location is in two parts, so that an offset costs no digits."""
 
     anchor: Tensor
     shift: Tensor

@@ -49,7 +49,8 @@ def loss(arguments: mee.MEE, wanted: Wanted) -> Result | None:
     job, need = Job(errors[..., None], None, sigmas, shares), TOTAL_NEED[bool(wanted)]
     sums, _ = array_moments(job, need)
     if errors.itemsize == 4 and (sigma or width > 1) and _any_near_one(sums.zeroth, shares):
-        errors, shares = (None if a is None else a.astype(np.float64) for a in (errors, shares))
+        errors = errors.astype(np.float64)
+        shares = None if shares is None else shares.astype(np.float64)
         sums, _ = array_moments(job._replace(x=errors[..., None], weights=shares), need)
 
     losses, slopes = np.empty(outputs), sums.first.reshape(outputs, -1)

@@ -23,11 +23,11 @@ _ONE_PROGRAM_MAX_SAMPLES = 2**14
 _PARTS = 128  # programs per output, beyond that
 _BLOCK = 1024
 
-_SHORTEST_TWO_THIRDS = tl.constexpr(mee.SHORTEST_TWO_THIRDS)
-_MAD_TO_STD = tl.constexpr(mee.MAD_TO_STD)
+_SHORTEST_TWO_THIRDS = tl.constexpr(1.935)
+_MAD_TO_STD = tl.constexpr(1.4826)
 _BIWEIGHT_WINDOW = tl.constexpr(mee.BIWEIGHT_WINDOW)
 _BIWEIGHT_STEPS = tl.constexpr(mee.BIWEIGHT_STEPS)
-_HUBER_MIN_DELTA = tl.constexpr(mee.HUBER_MIN_DELTA)
+_HUBER_MIN_DELTA = tl.constexpr(3.0)
 
 # The table's rows. Each step of the biweight takes two more, from `_BIWEIGHT` on.
 _SHORTEST, _DEVIATION, _TARGET_TIES, _ERROR_TIES, _LOWER, _UPPER = map(tl.constexpr, range(6))
@@ -36,7 +36,7 @@ _TABLE_ROWS = tl.constexpr(_BIWEIGHT.value + 2 * mee.BIWEIGHT_STEPS)
 
 
 def loss(arguments: mee.MEE, wanted: Wanted) -> Result | None:
-    input, target, sigma, width, tail, axis = arguments
+    input, target, _, sigma, width, tail, axis, _ = arguments
     if input.numel() > mee.MAX_FUSED_ERRORS:
         return None
     gradient = bool(wanted)
