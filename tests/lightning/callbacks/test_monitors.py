@@ -47,7 +47,7 @@ def test_forces_are_those_of_the_latest_errors(jointly):
 def test_the_bandwidth_is_the_one_that_the_loss_uses():
     errors = 3 * torch.randn(64, 1)
     ordered = errors[-32:, 0].sort().values
-    spread = (ordered[22:] - ordered[:10]).min() / 1.935
+    spread = (ordered[21:] - ordered[:11]).min() / 2 * (1 + 5 / 32)
     assert forces_logged(errors, torchitl.MEELoss())["bandwidth"] == pytest.approx(
         0.3 * spread.item(), 1e-5
     )
