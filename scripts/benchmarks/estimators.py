@@ -1,9 +1,10 @@
-"""Time `torchitl.estimators` beside SciPy, scikit-learn, NumPy and, if installed, infomeasure.
+"""Time `torchitl.estimators` beside SciPy, scikit-learn and NumPy, and ennemi and infomeasure if
+they are installed.
 
     python scripts/benchmarks/estimators.py [WORD ...]
 
 Words pick the rows whose title holds one of them. The target is twice the fastest peer's speed
-at N of 1e5 and up, and at least its speed at N = 500.
+on the large inputs, and at least its speed at N = 500.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import signal, stats
 from sklearn.feature_selection import mutual_info_classif, mutual_info_regression
 from sklearn.metrics import mutual_info_score
 from sklearn.neighbors import KernelDensity
@@ -24,6 +25,9 @@ from torchitl import estimators as est
 infomeasure: Any = None
 with contextlib.suppress(ImportError):
     import infomeasure
+ennemi: Any = None
+with contextlib.suppress(ImportError):
+    import ennemi
 
 RANDOM = np.random.default_rng(2016)
 SMALL, LARGE, HUGE = 500, 10**5, 10**6
@@ -195,6 +199,47 @@ def information_cases() -> Iterator[Case]:
     yield Case("mst_divergence, d = 2", (LARGE,), lambda n: related(n, 2), est.mst_divergence, {})
 
 
+def table_cases() -> Iterator[Case]:
+    def table(n: int) -> tuple[np.ndarray, np.ndarray]:
+        columns = normal(n, 20)
+        return columns, stats.zscore(columns[:, :5] @ np.arange(5) + normal(n))
+
+    def classified(n: int) -> tuple[np.ndarray, np.ndarray]:
+        columns, y = table(n)
+        return columns, np.digitize(y, [-0.5, 0.5])
+
+    def confounded(n: int) -> tuple[np.ndarray, ...]:
+        z, a, b = normal(n, 3), normal(n), normal(n)
+        return z.sum(axis=1) + a, z.sum(axis=1) + a + b, z
+
+    def coupled(n: int) -> tuple[np.ndarray, np.ndarray]:
+        source = normal(n)
+        return source, signal.lfilter([1], [1, -0.5], np.roll(source, 1) + normal(n))
+
+    sizes = (SMALL, 20_000)
+    for kind, draw, peer in (
+        ("number", table, mutual_info_regression),
+        ("class", classified, mutual_info_classif),
+    ):
+        peers = {"scikit-learn": peer, "scikit-learn, all cores": partial(peer, n_jobs=-1)}
+        title = f"feature_information, 20 columns and a {kind}"
+        yield Case(title, sizes, draw, est.feature_information, peers)
+    conditional, transfer = {}, by_infomeasure("transfer_entropy", "ksg", k=3, noise_level=0)
+    if ennemi is not None:
+        conditional["ennemi"] = lambda x, y, z: ennemi.estimate_mi(y, x, cond=z).item()
+        transfer["ennemi"] = lambda s, t: ennemi.estimate_mi(t, s, 1, cond=t, cond_lag=1).item()
+    if infomeasure is not None:
+        conditional["infomeasure"] = lambda x, y, z: infomeasure.mutual_information(
+            x, y, cond=z, approach="ksg", k=3, noise_level=0
+        )
+    title = "conditional_mutual_information, 3 conditions"
+    yield Case(title, sizes, confounded, est.conditional_mutual_information, conditional)
+    yield Case("transfer_entropy", (SMALL, LARGE), coupled, est.transfer_entropy, transfer)
+    for d in (1, 25):
+        title = f"mutual_information, d = {d} + {d}"
+        yield Case(title, sizes, partial(related, d=d), est.mutual_information, {})
+
+
 def measure(case: Case, size: int) -> list[str]:
     """The cells of one row: our time, and the fastest peer's time and distance from our result."""
     data, results = case.draw(size), {}
@@ -230,7 +275,7 @@ def main(words: list[str]) -> None:
     print_header(
         "estimate", "N", "ms", "fastest peer", "its ms", "speed-up", "target", "results differ by"
     )
-    for case in (*discrete_cases(), *entropy_cases(), *information_cases()):
+    for case in (*discrete_cases(), *entropy_cases(), *information_cases(), *table_cases()):
         if not words or any(word in case.title for word in words):
             for size in case.sizes:
                 print_row(measure(case, size))

@@ -54,9 +54,13 @@ DISCRETE = [
     measure(est.entropy_rate, "x", method="block", block=2),
     measure(est.mutual_information_rate, "xy"),
 ]
+MIXED = [
+    measure(est.mutual_information, "xy"),
+    Measure(partial(est.conditional_mutual_information, z=normal(120, seed=1)), "xy"),
+]
 CONTINUOUS = ENTROPIES + INFORMATIONS + DIVERGENCES
 SEEDED = ENTROPIES + RANK_INFORMATIONS + DIVERGENCES
-ALL = CONTINUOUS + DISCRETE
+ALL = CONTINUOUS + DISCRETE + MIXED
 
 # Small integers: every dtype holds them exactly, and they have many ties.
 X, Y = np.round(4 * np.array(normal_pair(120, 0.9))) + np.array([[0], [3]])

@@ -24,8 +24,20 @@ from torchitl.estimators.discrete.measures import (
 )
 from torchitl.estimators.discrete.rates import entropy_rate, lz_complexity, mutual_information_rate
 from torchitl.estimators.hypothesis.independence import independence_test
+from torchitl.estimators.hypothesis.information import (
+    conditional_mutual_information_test,
+    feature_information_test,
+    mutual_information_test,
+    transfer_entropy_test,
+)
 from torchitl.estimators.hypothesis.result import PermutationResult
 from torchitl.estimators.hypothesis.two_sample import two_sample_test
+from torchitl.estimators.mixed.information import (
+    conditional_mutual_information,
+    feature_information,
+    mutual_information,
+)
+from torchitl.estimators.mixed.transfer import transfer_entropy
 
 __all__ = [
     "Capacity",
@@ -33,12 +45,16 @@ __all__ = [
     "adaptive_mutual_information",
     "channel_capacity",
     "conditional_entropy",
+    "conditional_mutual_information",
+    "conditional_mutual_information_test",
     "copula_mutual_information",
     "discrete_divergence",
     "discrete_entropy",
     "discrete_mutual_information",
     "entropy_from_counts",
     "entropy_rate",
+    "feature_information",
+    "feature_information_test",
     "graph_entropy",
     "histogram_entropy",
     "histogram_mutual_information",
@@ -50,8 +66,12 @@ __all__ = [
     "maxent_entropy",
     "mixture_entropy",
     "mst_divergence",
+    "mutual_information",
     "mutual_information_rate",
+    "mutual_information_test",
     "parzen_density",
     "spacing_entropy",
+    "transfer_entropy",
+    "transfer_entropy_test",
     "two_sample_test",
 ]

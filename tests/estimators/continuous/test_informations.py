@@ -90,11 +90,27 @@ def test_ksg_of_vectors_follows_the_formula():
 
 
 def test_labels_equal_scikit_learn():
-    labels = np.append(np.arange(600) % 3, 7)  # a class of one is left out
-    x = normal(601) + labels
+    labels = np.append(np.arange(600) % 3, [7, 7])  # the last class has two
+    x = normal(602) + labels
     expected = mutual_info_classif(x[:, None], labels, random_state=0)[0]
     found = est.knn_mutual_information(x, [f"class {each}" for each in labels], discrete_y=True)
     assert found == pytest.approx(expected, abs=1e-9)
+
+
+def test_either_variable_may_be_labels():
+    labels = np.arange(600) % 3
+    x, information = normal(600) + labels, est.knn_mutual_information
+    assert information(labels, x, discrete_x=True) == information(x, labels, discrete_y=True)
+    assert information(labels, -labels, discrete_x=True, discrete_y=True) == pytest.approx(
+        math.log(3)
+    )
+
+
+def test_classes_of_one_count_as_telling_nothing():
+    labels = np.where(np.arange(4000) < 2000, np.arange(4000) % 2, np.arange(4000))
+    x = normal(4000) + 30 * np.minimum(labels, 2)
+    found = est.knn_mutual_information(x, labels, discrete_y=True)
+    assert found == pytest.approx(math.log(4) / 2, abs=0.01)
 
 
 def test_labels_of_vectors():

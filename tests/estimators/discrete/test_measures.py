@@ -151,6 +151,26 @@ def test_corrections_lower_the_bias_when_samples_are_few(p):
     assert abs(bub) < abs(miller) < abs(plain)
 
 
+@quick
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=30).map(np.array))
+def test_chao_wang_jost_follows_the_series(counts):
+    n, once, twice = counts.sum(), (counts == 1).sum(), (counts == 2).sum()
+    expected = sum(count / n / k for count in counts for k in range(count, n))
+    if once:
+        decay = (
+            2 * twice / ((n - 1) * once + 2 * twice) if twice else 2 / ((n - 1) * (once - 1) + 2)
+        )
+        steps = np.arange(1, 100_000)
+        expected += once / n * ((1 - decay) ** steps / (n - 1 + steps)).sum()
+    assert est.entropy_from_counts(counts, correction="cwj") == pytest.approx(expected, abs=1e-9)
+
+
+def test_chao_wang_jost_needs_no_alphabet():
+    x = np.random.default_rng(0).integers(10_000, size=2000)
+    assert est.discrete_entropy(x, correction="cwj") == pytest.approx(math.log(10_000), abs=0.15)
+    assert est.discrete_entropy(x, correction="miller") < math.log(10_000) - 1
+
+
 def test_miller_centres_the_information_of_independent_symbols():
     draws = np.random.default_rng(0).integers(4, size=(300, 2, 200))
     found = [est.discrete_mutual_information(x, y, correction="miller") for x, y in draws]

@@ -43,13 +43,6 @@ def as_fraction(name: str, value: Any) -> float:
     return number
 
 
-def as_alpha(alpha: Any) -> float:
-    """`alpha` as a float in [0, inf]."""
-    if not (number := as_number("alpha", alpha)) >= 0:
-        raise ValueError(f"alpha must be 0 or more, got {alpha!r}")
-    return number
-
-
 def check_choice(name: str, value: Any, *choices: object) -> None:
     """Refuse a `value` that is not among the `choices`."""
     if value not in choices:

@@ -18,20 +18,33 @@ class Symbols(NamedTuple):
     codes: np.ndarray
     size: int
 
+    @classmethod
+    def constant(cls, length: int) -> "Symbols":
+        """A sequence of one symbol."""
+        return cls(np.zeros(length, np.int64), 1)
+
     def counts(self) -> np.ndarray:
         """How often each code occurs."""
         counts = np.zeros(self.size, np.int64)
         _count(self.codes, counts)
         return counts
 
-    def part(self, start: int, stop: int) -> "Symbols":
-        """A stretch of the sequence."""
-        return Symbols(self.codes[start:stop], self.size)
+    def occupied(self) -> int:
+        """How many different codes occur."""
+        return int(np.count_nonzero(self.counts())) if self.size > 1 else 1
+
+    def order(self) -> np.ndarray:
+        """The positions, grouped by code. The narrowest type lets this be a radix sort."""
+        return np.argsort(self.codes.astype(np.min_scalar_type(self.size)), kind="stable")
+
+    def take(self, positions: slice | np.ndarray) -> "Symbols":
+        """The sequence at these positions."""
+        return Symbols(self.codes[positions], self.size)
 
 
 def as_symbols(name: str, values: Any) -> Symbols:
     """Encode the characters of a string, the items of an `(N,)` or the rows of an `(N, d)`."""
-    return _encode_rows(name, _symbol_columns(name, values))
+    return _encode_rows(name, symbol_columns(name, values))
 
 
 def as_paired_symbols(x: Any, y: Any) -> tuple[Symbols, Symbols]:
@@ -43,7 +56,7 @@ def as_paired_symbols(x: Any, y: Any) -> tuple[Symbols, Symbols]:
 
 def count_symbols(name: str, values: Any) -> np.ndarray:
     """How often each symbol occurs, in any order and perhaps with zeros."""
-    columns = _symbol_columns(name, values)
+    columns = symbol_columns(name, values)
     if len(columns) > 1 or not _sorts_faster(columns[0]):
         return _encode_rows(name, columns).counts()
     ordered = np.sort(columns[0])
@@ -72,6 +85,9 @@ def encode(name: str, column: np.ndarray) -> Symbols:
 def join(first: Symbols, *others: Symbols) -> Symbols:
     """The sequence of tuples, as one sequence of symbols."""
     for other in others:
+        if first.size == 1 or other.size == 1:
+            first = other if first.size == 1 else first
+            continue
         pairs, size = first.codes * other.size + other.codes, first.size * other.size
         first = Symbols(pairs, size) if _fits_table(size, pairs) else _hash(pairs)
     return first
@@ -88,7 +104,8 @@ def contingency(x: Symbols, y: Symbols) -> tuple[np.ndarray, np.ndarray, np.ndar
     return *np.divmod(cells, y.size), counts
 
 
-def _symbol_columns(name: str, values: Any) -> list[np.ndarray]:
+def symbol_columns(name: str, values: Any) -> list[np.ndarray]:
+    """`as_columns`, where a string is a column of its characters."""
     if isinstance(values, str):
         values = np.frombuffer(values.encode("utf-32-le", "surrogatepass"), np.uint32)
     elif isinstance(values, bytes | bytearray):
@@ -107,7 +124,7 @@ def _sorts_faster(column: np.ndarray) -> bool:
     probes = np.sort(column[:: len(column) // _PROBES])
     if column.dtype.kind != "f" and int(probes[-1]) - int(probes[0]) < len(column):
         return False
-    return np.count_nonzero(probes[1:] == probes[:-1]) < _PROBES / 40
+    return int(np.count_nonzero(probes[1:] == probes[:-1])) < _PROBES / 40
 
 
 def _fits_table(size: int, codes: np.ndarray) -> bool:

@@ -71,21 +71,16 @@ def whiten(sample: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
     return whitened, log_volume + float(np.log(deviations).sum())
 
 
-def tame(sample: np.ndarray, seed: int) -> np.ndarray:
-    """Each coordinate at unit scale, or as its normal scores if it has ties or heavy tails.
+def tame(column: np.ndarray, seed: int, stream: int) -> np.ndarray:
+    """One coordinate at unit scale, or as its normal scores if it has ties or heavy tails.
 
     That changes an entropy, but not a mutual information.
     """
-    points = np.empty_like(sample)
-    for axis, column in enumerate(sample):
-        ordered = np.sort(column)
-        scale, by_ranks = (1.0, True) if has_ties(ordered) else _scale(ordered)
-        points[axis] = (
-            normal_scores(untied_ranks(column, seed, axis))
-            if by_ranks
-            else near_zero(column) / scale
-        )
-    return points
+    if not has_ties(ordered := np.sort(column)):
+        scale, heavy_tailed = _scale(ordered)
+        if not heavy_tailed:
+            return near_zero(column) / scale
+    return normal_scores(untied_ranks(column, seed, stream))
 
 
 def _scale(ordered: np.ndarray) -> tuple[float, bool]:

@@ -47,7 +47,7 @@ def histogram_entropy(
         x: Samples, `(N,)` or `(N, d)`.
         bins: A number of equal bins over each coordinate's range, an array of edges that cover
             the data, or a list of d of either. Ties are spread unless edges are given.
-        correction: `"miller"`, `"harris"` or `"bub"`, as in `entropy_from_counts`.
+        correction: A remedy for the bias, as in `entropy_from_counts`.
         resolution: The step that x was rounded to, or one a coordinate. By default it is read
             from the tied values.
         base: Base of the logarithm; 2 gives bits.
@@ -104,7 +104,7 @@ def histogram_mutual_information(
     width = len(columns["x"])
     first, second = join(*binned[:width]), join(*binned[width:])
     if first.size * second.size > (size := len(first.codes)):
-        of_x, of_y = (np.count_nonzero(each.counts()) for each in (first, second))
+        of_x, of_y = first.occupied(), second.occupied()
         if (of_x - 1) * (of_y - 1) > size:
             raise ValueError(
                 f"x and y fill {of_x} and {of_y} bins, too many for {size} samples: independent "
@@ -152,7 +152,7 @@ def _is_coarse(values: np.ndarray, bins: int) -> bool:
     """Whether values repeat often enough to fill some bins at their neighbours' cost."""
     stride = max(1, len(values) // max(_TIE_PROBES, 16 * bins))
     probes = np.sort(values[::stride])
-    return np.count_nonzero(probes[1:] == probes[:-1]) > len(probes) / 200
+    return int(np.count_nonzero(probes[1:] == probes[:-1])) > len(probes) / 200
 
 
 def _discretize(axis: _Axis) -> tuple[Symbols, float]:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from torchitl._core.inputs import as_alpha
 from torchitl.estimators._input.arguments import (
-    as_alpha,
     as_fewer_than,
     as_seed,
     generator,

@@ -9,14 +9,11 @@ from scipy.special import digamma
 from torchitl.estimators._input.arguments import as_fewer_than, as_seed, nats_per_unit
 from torchitl.estimators._input.arrays import check_paired
 from torchitl.estimators._input.samples import as_sample, varying
-from torchitl.estimators._input.symbols import as_symbols
-from torchitl.estimators._neighbors.search import count_within, neighbor_distances
+from torchitl.estimators._input.symbols import Symbols, as_symbols
+from torchitl.estimators.continuous._ksg import Variable, information
 from torchitl.estimators.continuous._scales import tame
 from torchitl.estimators.continuous._ties import dither
 from torchitl.estimators.continuous._volumes import log_neighbor_volumes
-
-# On a grid, other points lie at exactly the neighbour's distance. Rounding must not let them in.
-_JUST_INSIDE = 1 - 1e-10
 
 
 def knn_entropy(
@@ -49,7 +46,14 @@ def knn_entropy(
 
 
 def knn_mutual_information(
-    x: Any, y: Any, *, k: int = 3, discrete_y: bool = False, base: float = math.e, seed: int = 0
+    x: Any,
+    y: Any,
+    *,
+    k: int = 3,
+    discrete_x: bool = False,
+    discrete_y: bool = False,
+    base: float = math.e,
+    seed: int = 0,
 ) -> float:
     """Kraskov, Stögbauer and Grassberger's `ψ(N) + ψ(k) - mean [ψ(n_x) + ψ(n_y)]`, or 0 if less.
 
@@ -61,8 +65,9 @@ def knn_mutual_information(
         x: Samples, `(N,)` or `(N, d)`.
         y: Samples, `(N,)` or `(N, e)`.
         k: Which neighbour. A further one lowers the spread and raises the bias.
-        discrete_y: Take y as class labels of any kind (Ross, 2014). Neighbours are then sought
-            within a class, `n_y` is its size, and classes of one sample are left out.
+        discrete_x, discrete_y: Take that variable as class labels of any kind (Ross, 2014).
+            Neighbours are then sought within a class, and its size is the count. With both, the
+            pairs of labels are counted, less what chance would give.
         base: Base of the logarithm.
         seed: For spreading tied values.
 
@@ -71,44 +76,21 @@ def knn_mutual_information(
     0.5
     """
     unit, seed = nats_per_unit(base), as_seed(seed)
-    first = as_sample("x", x)
-    second = as_symbols("y", y).codes[None].astype(float) if discrete_y else as_sample("y", y)
-    check_paired({"x": first[0], "y": second[0]}, x, y)
-    k = as_fewer_than("k", k, first.shape[1])
-    first, second = first[varying(first)], second[varying(second)]
-    if not (len(first) and len(second)):
-        return 0.0
-    sample, width = np.concatenate([first, second]), len(first)
-    if discrete_y:
-        return max(0.0, _label_information(sample[:-1], sample[-1].astype(np.intp), k, seed)) / unit
-    points = tame(sample, seed)
-    radii = neighbor_distances(points, k, chebyshev=True)
-    crowding = _crowding(points[:width], radii) + _crowding(points[width:], radii)
-    return max(0.0, float(digamma(len(radii)) + digamma(k) - crowding)) / unit
+    first = _as_variable("x", x, seed, stream=0, discrete=discrete_x)
+    second = _as_variable("y", y, seed, stream=len(first.points), discrete=discrete_y)
+    check_paired({"x": first.labels.codes, "y": second.labels.codes}, x, y)
+    k = as_fewer_than("k", k, len(first.labels.codes))
+    return max(0.0, information(first, second, k=k, seed=seed)) / unit
 
 
-def _label_information(sample: np.ndarray, labels: np.ndarray, k: int, seed: int) -> float:
-    sizes = np.bincount(labels)
-    if sizes.max() == 1:
-        raise ValueError(
-            f"discrete_y=True needs a label that repeats, but all {len(labels)} differ"
-        )
-    # The narrowest type lets the stable sort be a radix sort.
-    order = np.argsort(labels.astype(np.min_scalar_type(len(sizes))), kind="stable")
-    points = tame(sample, seed).take(order[sizes[labels[order]] > 1], axis=1)
-    sizes = sizes[sizes > 1]
-    depths = np.minimum(k, sizes - 1)
-    classes = np.split(points, sizes.cumsum()[:-1], axis=1)
-    radii = [
-        neighbor_distances(members, depth, chebyshev=True)
-        for members, depth in zip(classes, depths.tolist(), strict=True)
-    ]
-    within = sizes @ (digamma(depths) - digamma(sizes)) / sizes.sum()
-    return float(digamma(sizes.sum()) + within - _crowding(points, np.concatenate(radii)))
-
-
-def _crowding(points: np.ndarray, radii: np.ndarray) -> float:
-    """The mean of ψ(n), where n counts the points strictly within each point's radius."""
-    frequencies = np.bincount(np.maximum(count_within(points, radii * _JUST_INSIDE), 1))
-    counts = np.flatnonzero(frequencies)
-    return float(frequencies[counts] @ digamma(counts)) / len(radii)
+def _as_variable(name: str, values: Any, seed: int, *, stream: int, discrete: bool) -> Variable:
+    if discrete:
+        labels = as_symbols(name, values)
+        if labels.occupied() == (size := len(labels.codes)):
+            raise ValueError(
+                f"discrete_{name}=True needs a label that repeats, but all {size} differ"
+            )
+        return Variable(np.empty((0, size)), labels)
+    sample = as_sample(name, values)
+    points = [tame(each, seed, stream + i) for i, each in enumerate(sample[varying(sample)])]
+    return Variable(np.reshape(points, (-1, sample.shape[1])), Symbols.constant(sample.shape[1]))

@@ -3,18 +3,19 @@
 from typing import Literal
 
 import numpy as np
+from scipy.special import digamma
 
 from torchitl.estimators._input.arguments import check_choice
 from torchitl.estimators._input.symbols import Symbols, contingency
 from torchitl.estimators._means import log_power_mean
 from torchitl.estimators.discrete._bub import bub_entropy
 
-Correction = Literal["miller", "harris", "bub"] | None
+Correction = Literal["miller", "harris", "bub", "cwj"] | None
 
 
 def check_correction(correction: Correction, alpha: float = 1) -> None:
     """Refuse an unknown correction, or one of an entropy that is not Shannon's."""
-    check_choice("correction", correction, None, "miller", "harris", "bub")
+    check_choice("correction", correction, None, "miller", "harris", "bub", "cwj")
     if correction is not None and alpha != 1:
         raise ValueError(f"correction={correction!r} needs alpha=1, got alpha={alpha}")
 
@@ -27,6 +28,8 @@ def count_entropy(
         counts = counts[counts > 0]
     if correction == "bub" and alphabet > 1:
         return bub_entropy(counts, alphabet)
+    if correction == "cwj":
+        return _chao_wang_jost(counts)
     total = float(counts.sum())
     shares = counts / total
     if alpha != 1:
@@ -37,6 +40,21 @@ def count_entropy(
     if correction == "harris":
         entropy += (float((total / counts).sum()) - 1) / (12 * total**2)
     return entropy
+
+
+def _chao_wang_jost(counts: np.ndarray) -> float:
+    """Entropy is a series in the chances that one more draw is a new symbol. The first N terms have
+    unbiased estimates, and the symbols seen once or twice tell how fast the rest decay."""
+    total = float(counts.sum())
+    seen = float(counts @ (digamma(total) - digamma(counts))) / total
+    once, twice = int((counts == 1).sum()), int((counts == 2).sum())
+    odds = (total - 1) * (once / (2 * twice) if twice else max(0, once - 1) / 2)
+    # The rest is Σ q^j / (N - 1 + j) over j ≥ 1, with q = odds / (1 + odds). That converges
+    # slowly, so it is taken as an integral over log t.
+    log_t, step = np.linspace(-80, 4, 420, retstep=True)
+    t = np.exp(log_t)
+    rest = step * (t * np.exp(-t) * odds / (1 - odds * np.expm1(-t / total))).sum() / total
+    return seen + float(once * rest) / total
 
 
 def table_information(x: Symbols, y: Symbols, correction: Correction, alpha: float = 1) -> float:

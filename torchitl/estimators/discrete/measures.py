@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from torchitl.estimators._input.arguments import as_alpha, as_integer, nats_per_unit
+from torchitl._core.inputs import as_alpha
+from torchitl.estimators._input.arguments import as_integer, nats_per_unit
 from torchitl.estimators._input.masses import as_masses, as_paired_shares, as_shares
 from torchitl.estimators._input.symbols import as_paired_symbols, contingency, count_symbols
 from torchitl.estimators._means import log_power_mean
@@ -36,7 +37,8 @@ def discrete_entropy(
         x: Symbols, `(N,)` or `(N, d)`.
         alpha: Rényi's order, from 0 to inf.
         correction: A remedy for the bias of Shannon's entropy, as in `entropy_from_counts`.
-        alphabet_size: How many symbols could occur, for `"bub"`. By default, those that do.
+        alphabet_size: How many symbols could occur, for `"bub"`. By default, those that do;
+            if you do not know, take `"cwj"`.
         base: Base of the logarithm; 2 gives bits.
 
     >>> discrete_entropy("aaaabbcd", base=2)
@@ -62,7 +64,8 @@ def entropy_from_counts(
         correction: For N samples in M occupied bins, `"miller"` adds `(M - 1) / 2N`, and
             `"harris"` also `(Σ 1/p - 1) / 12N²`. `"bub"` is Paninski's best upper bound, for
             N as small as the number of bins; give it the empty bins too. Of those, it allows
-            for up to 20 N.
+            for up to 20 N. `"cwj"` is Chao, Wang and Jost's (2013), for an unknown number of
+            symbols of which many are unseen.
         base: Base of the logarithm.
 
     >>> round(entropy_from_counts([4, 2, 1, 1], correction="miller"), 4)

@@ -105,7 +105,7 @@ def _rate(symbols: Symbols, method: Method, block: int | None) -> float:
     entropy = _block_entropy(symbols, block)
     if method == "block" or block == 1:
         return entropy / block
-    return max(0.0, entropy - _block_entropy(symbols.part(0, length - 1), block - 1))
+    return max(0.0, entropy - _block_entropy(symbols.take(slice(-1)), block - 1))
 
 
 def _phrases(symbols: Symbols) -> int:
@@ -121,7 +121,6 @@ def _block_entropy(symbols: Symbols, block: int) -> float:
     length = 1
     while length < block:
         shift = min(length, block - length)
-        end = len(symbols.codes)
-        symbols = join(symbols.part(0, end - shift), symbols.part(shift, end))
+        symbols = join(symbols.take(slice(-shift)), symbols.take(slice(shift, None)))
         length += shift
     return count_entropy(symbols.counts())

@@ -1,0 +1,139 @@
+"""Conditional mutual information from neighbour counts, for any mix of numbers and labels.
+
+This is Frenzel and Pompe's estimator. Without a condition it is Kraskov, Stögbauer and
+Grassberger's. Labels keep each search within a class, as in Ross's.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import digamma
+
+from torchitl.estimators._input.arguments import generator
+from torchitl.estimators._input.symbols import Symbols, join
+from torchitl.estimators._neighbors.search import count_within, neighbor_distances
+from torchitl.estimators.continuous._scales import tame
+from torchitl.estimators.discrete._counts import count_entropy
+
+# On a grid, other points lie at exactly the neighbour's distance. Rounding must not let them in.
+_JUST_INSIDE = 1 - 1e-10
+_SHUFFLED_ROWS = 50_000  # in all, to learn what chance puts in a table
+_MOST_SHUFFLES = 20
+_OWN_STREAM = 2**31  # of random numbers, beyond those of the columns
+
+
+class Variable(NamedTuple):
+    """N samples, each a point and a label. There may be no coordinates, or only one label."""
+
+    points: np.ndarray  # (d, N), as `tame` returns them
+    labels: Symbols
+
+    @classmethod
+    def empty(cls, size: int) -> "Variable":
+        return cls(np.empty((0, size)), Symbols.constant(size))
+
+    def take(self, rows: np.ndarray) -> "Variable":
+        return Variable(self.points.take(rows, axis=1), self.labels.take(rows))
+
+    def with_residuals(self, residuals: np.ndarray) -> "Variable":
+        """These in place of the points, at unit scale, but not those that are only roundoff."""
+        spreads = residuals.std(axis=1)
+        return self._replace(points=residuals[spreads > 1e-10] / spreads[spreads > 1e-10, None])
+
+    def beside(self, other: "Variable") -> "Variable":
+        return Variable(
+            np.concatenate([self.points, other.points]), join(self.labels, other.labels)
+        )
+
+
+def information(x: Variable, y: Variable, z: Variable | None = None, *, k: int, seed: int) -> float:
+    """`I(x; y | z)` in nats. For independent variables it scatters around 0."""
+    z = Variable.empty(len(x.labels.codes)) if z is None else z
+    if len(x.points) + len(y.points) + len(z.points):
+        return raw_information(x, y, z, k=k, seed=seed)
+    # Chance fills a sparse table with information. Take that off, but leave the most as it is.
+    size, random = len(x.labels.codes), generator(seed, _OWN_STREAM)
+    shuffles = range(min(_MOST_SHUFFLES, math.ceil(_SHUFFLED_ROWS / size)))
+    shuffled = (x.labels.take(shuffle_within(z.labels, random)) for _ in shuffles)
+    chance = float(np.mean([_plug_in(each, y.labels, z.labels) for each in shuffled]))
+    most = min(_plug_in(each.labels, each.labels, z.labels) for each in (x, y))
+    if most - chance < 1e-9:
+        return 0.0
+    return most * (_plug_in(x.labels, y.labels, z.labels) - chance) / (most - chance)
+
+
+def raw_information(x: Variable, y: Variable, z: Variable, *, k: int, seed: int) -> float:
+    """`information`, with nothing taken off a table for chance."""
+    if not len(x.points) + len(y.points) + len(z.points):
+        return _plug_in(x.labels, y.labels, z.labels)
+    x, y = less_linear_trend(x, z), less_linear_trend(y, z)
+    (fewer, y), (more, x) = sorted(
+        ((each.labels.occupied(), each) for each in (y, x)), key=lambda pair: pair[0]
+    )
+    if (fewer == 1 and not len(y.points)) or (more == 1 and not len(x.points)):
+        return 0.0
+    if fewer > 1:  # classes of both variables would leave rare pairs of them without neighbours
+        codes = tame(y.labels.codes.astype(float), seed, _OWN_STREAM)
+        y = Variable(np.vstack([y.points, codes]), Symbols.constant(len(codes)))
+    joint = x.beside(y).beside(z)
+    # A sample alone in its class reaches everywhere, and so adds nothing.
+    radii, terms = np.full(len(x.labels.codes), np.inf), 0.0
+    for rows, points in classes(joint):
+        depth = min(k, points.shape[1] - 1)
+        radii[rows] = neighbor_distances(points, depth, chebyshev=True) * _JUST_INSIDE
+        terms += points.shape[1] * (digamma(depth) - digamma(1))
+    crowding = _crowding(x.beside(z), radii) + _crowding(y.beside(z), radii) - _crowding(z, radii)
+    return float(digamma(1) + (terms - crowding) / len(radii))
+
+
+def less_linear_trend(variable: Variable, z: Variable) -> Variable:
+    """The residuals of a linear regression on z, at unit scale. Given z, they tell the same.
+
+    What z explains would otherwise set the size of the cubes, and hide the rest.
+    """
+    if not (len(variable.points) and len(z.points)):
+        return variable
+    given, points = (
+        each - each.mean(axis=1, keepdims=True) for each in (z.points, variable.points)
+    )
+    return variable.with_residuals(points - np.linalg.lstsq(given.T, points.T)[0].T @ given)
+
+
+def shuffle_within(groups: Symbols, random: np.random.Generator) -> np.ndarray:
+    """A random permutation that moves each row only within its group."""
+    order = random.permutation(len(groups.codes))
+    if groups.size > 1:
+        order[groups.order()] = order[groups.take(order).order()]
+    return order
+
+
+def classes(variable: Variable) -> Iterator[tuple[np.ndarray | slice, np.ndarray]]:
+    """The rows and the points of each class that has several."""
+    if variable.labels.size == 1:
+        yield slice(None), variable.points
+        return
+    order, sizes = variable.labels.order(), variable.labels.counts()
+    for stop, size in zip(sizes.cumsum()[sizes > 1], sizes[sizes > 1], strict=True):
+        yield (rows := order[stop - size : stop]), variable.points.take(rows, axis=1)
+
+
+def _crowding(variable: Variable, radii: np.ndarray) -> float:
+    """The sum of ψ(n), where n counts the samples of its class within each sample's radius."""
+    if not len(variable.points):
+        sizes = variable.labels.counts()
+        return float(sizes @ digamma(np.maximum(sizes, 1)))
+    counts = np.ones(len(radii), np.int64)
+    for rows, points in classes(variable):
+        counts[rows] = count_within(points, radii[rows])
+    frequencies = np.bincount(np.maximum(counts, 1))
+    counts = np.flatnonzero(frequencies)
+    return float(frequencies[counts] @ digamma(counts))
+
+
+def _plug_in(x: Symbols, y: Symbols, z: Symbols) -> float:
+    xz, yz, xyz, of_z = (
+        count_entropy(each.counts()) for each in (join(x, z), join(y, z), join(x, y, z), z)
+    )
+    return xz + yz - xyz - of_z

@@ -1,0 +1,1 @@
+"""Estimators for tables and series, whose columns may hold numbers or labels."""

@@ -1,0 +1,120 @@
+"""Mutual information of variables of any type: plain, conditional, and column by column."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from torchitl._core.threads import thread_count, thread_map
+from torchitl.estimators._input.arguments import as_fewer_than, as_seed, nats_per_unit
+from torchitl.estimators._input.arrays import check_paired
+from torchitl.estimators.continuous._ksg import Variable, information
+from torchitl.estimators.mixed._columns import Column, as_variables, read, read_variables
+from torchitl.estimators.mixed._projections import best_information
+
+Result = TypeVar("Result")
+
+_NANOSECONDS_PER_ROW = 2000  # for a round of columns, which makes threads pay from 150 rows
+
+
+def mutual_information(x: Any, y: Any, *, base: float = math.e, seed: int = 0) -> float:
+    """The mutual information to start with: for numbers and labels, in few dimensions or many.
+
+    Text, categories and booleans are labels, and everything else is a number. Labels alone are
+    counted, less what chance would give. With numbers there are up to three estimates, none of
+    which should exceed the truth: by neighbours, by a Gaussian copula, and by neighbours among the
+    most correlated smooth functions of x and y. The one with the highest lower confidence bound is
+    returned, or 0 if it is less.
+
+    Args:
+        x: Samples, `(N,)` or `(N, d)`. The columns of a DataFrame may differ in type.
+        y: Samples, `(N,)` or `(N, e)`.
+        base: Base of the logarithm; 2 gives bits.
+        seed: For ordering tied values, and for splitting the rows.
+
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 5000, 20))
+    >>> round(mutual_information(x, x + 3 * noise), 1)  # 1.05 in theory
+    1.1
+    """
+    unit, seed = nats_per_unit(base), as_seed(seed)
+    first, second = read_variables({"x": x, "y": y}, seed)
+    return max(0.0, best_information(first, second, seed)) / unit
+
+
+def conditional_mutual_information(
+    x: Any, y: Any, z: Any, *, k: int = 3, base: float = math.e, seed: int = 0
+) -> float:
+    """What x tells about y beyond z: `ψ(k) + mean [ψ(n_z) - ψ(n_xz) - ψ(n_yz)]`, or 0 if less.
+
+    Around each sample, a cube reaches to the k-th neighbour, and each n counts the samples inside
+    it in some of the coordinates (Frenzel and Pompe, 2007). The linear trend along z is first
+    taken off x and y, which changes only the bias. Types are read as by `mutual_information`, and
+    neighbours are sought among equal labels.
+
+    Args:
+        x: Samples, `(N,)` or `(N, d)`.
+        y: Samples, `(N,)` or `(N, e)`.
+        z: The condition, `(N,)` or `(N, f)`.
+        k: Which neighbour. A further one lowers the spread and raises the bias.
+        base: Base of the logarithm.
+        seed: For ordering tied values.
+
+    >>> z, a, b = np.random.default_rng(0).normal(size=(3, 5000))
+    >>> round(conditional_mutual_information(z + a, z + a + b, z, base=2), 1)  # 0.5 in theory
+    0.5
+    """
+    unit, seed = nats_per_unit(base), as_seed(seed)
+    columns = read_variables({"x": x, "y": y, "z": z}, seed)
+    k = as_fewer_than("k", k, len(columns[0][0]))
+    return max(0.0, information(*as_variables(*columns), k=k, seed=seed)) / unit
+
+
+def feature_information(X: Any, y: Any, *, k: int = 3, base: float = math.e, seed: int = 0) -> Any:
+    """The mutual information of each column of X with y: an array, or a Series for a DataFrame.
+
+    Each is estimated as by `knn_mutual_information`, with types read as by `mutual_information`.
+    A column whose labels never repeat, such as a name, scores 0. This works as the score function
+    of scikit-learn's `SelectKBest`.
+
+    Args:
+        X: The table, `(N, d)`. It may be sparse, and a DataFrame's columns may differ in type.
+        y: The target, `(N,)` or `(N, e)`.
+        k: Which neighbour. A further one lowers the spread and raises the bias.
+        base: Base of the logarithm.
+        seed: For ordering tied values.
+
+    >>> X = np.random.default_rng(0).normal(size=(5000, 3))
+    >>> feature_information(X, np.where(X[:, 1] > 0, "yes", "no"), base=2).round(1).tolist()
+    [0.0, 1.0, 0.0]
+    """
+    unit, seed = nats_per_unit(base), as_seed(seed)
+
+    def score(column: Variable, target: Variable) -> float:
+        depth = as_fewer_than("k", k, len(column.labels.codes))
+        return max(0.0, information(column, target, k=depth, seed=seed)) / unit
+
+    return like_columns(X, for_each_column(score, X, y, seed))
+
+
+def for_each_column(
+    measure: Callable[[Variable, Variable], Result], table: Any, y: Any, seed: int
+) -> list[Result]:
+    """Measure each column against y, one a thread. Between such rounds, Ctrl-C gets through."""
+    target = [Column(each, seed, 1 + i) for i, each in enumerate(read("y", y))]
+    threads = thread_count(len(target[0]) * _NANOSECONDS_PER_ROW)
+    columns, results = (Column(each, seed, 0) for each in read("X", table)), []
+    while batch := list(itertools.islice(columns, threads)):
+        check_paired({"X": batch[0], "y": target[0]}, table, y)
+        results += thread_map(lambda column: measure(*as_variables([column], target)), batch)
+    return results
+
+
+def like_columns(table: Any, values: Any) -> Any:
+    """One value a column: a Series for a DataFrame, and otherwise an array."""
+    if not (hasattr(table, "columns") and hasattr(table, "axes")):
+        return np.array(values)
+    import pandas as pd  # type: ignore[import-untyped]
+
+    return pd.Series(values, table.columns)
