@@ -12,7 +12,7 @@ from torch import Tensor
 from torchitl._core.autograd import needs_gradient
 from torchitl._core.devices import can_read, to_numpy
 from torchitl._core.inputs import as_positive, check_tensor
-from torchitl._core.private import is_transformed
+from torchitl._core.private import is_tracing, is_transformed
 from torchitl.bandwidth import RULES, robust_rms
 from torchitl.kernels import Width
 from torchitl.kernels.rms_width import rms_width
@@ -96,7 +96,7 @@ def _differentiable_width(
         return rms_width(*_mixture(sets, weights))
     points, present = _pooled(sets, weights)
     width = rule(points, weights=present).to(points.dtype)  # type: ignore[call-arg, union-attr]
-    if not (needs_gradient(sets) or is_transformed()):
+    if not (needs_gradient(sets) or is_transformed() or is_tracing()):  # a graph may get one later
         return width
     # Order statistics and searches have no useful gradient, so they borrow that of `rms_width`.
     shares = None if present is None else present.to(points.dtype) / present.sum(-1, keepdim=True)

@@ -59,13 +59,14 @@ def _reference(hsic: HSIC) -> Tensor:
 def _weighted_reference(hsic: HSIC, weights: Tensor) -> Tensor:
     """The unbiased form cancels heavily under uneven weights, so it is worked in float64."""
     wide = widest_float(weights.device)
-    x, y, sigma, sigma_y, w = (
-        each.to(wide) if isinstance(each, Tensor) else each for each in (*hsic[:4], weights)
+    x, y, w = hsic.x.to(wide), hsic.y.to(wide), weights.to(wide)
+    sigma, sigma_y = (
+        each.to(wide) if isinstance(each, Tensor) else each for each in (hsic.sigma, hsic.sigma_y)
     )
     w = w / w.sum(-1, keepdim=True)
-    both, sigma_both = concatenated([x, y], [sigma, sigma_y])  # type: ignore[list-item]
+    both, sigma_both = concatenated([x, y], [sigma, sigma_y])
     f, g, h = (
-        log_kernel_field(points, None, width, w, leave_one_out=True).exp()  # type: ignore[arg-type]
+        log_kernel_field(points, None, width, w, leave_one_out=True).exp()
         for points, width in ((x, sigma), (y, sigma_y), (both, sigma_both))
     )
     squares = (w * w).sum(-1, keepdim=True)
