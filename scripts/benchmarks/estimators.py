@@ -189,10 +189,10 @@ def information_cases() -> Iterator[Case]:
         {"scikit-learn": lambda x, y: mutual_info_classif(x[:, None], y)[0]},
     )
     yield Case(
-        "histogram_mutual_information",
+        "histogram_mutual_information, equal bins",
         (SMALL, LARGE, HUGE),
         related,
-        est.histogram_mutual_information,
+        partial(est.histogram_mutual_information, bins=10),
         {"NumPy": numpy_histogram_information},
     )
     yield Case("adaptive_mutual_information", (HUGE,), related, est.adaptive_mutual_information, {})
@@ -221,9 +221,8 @@ def table_cases() -> Iterator[Case]:
         ("number", table, mutual_info_regression),
         ("class", classified, mutual_info_classif),
     ):
-        peers = {"scikit-learn": peer, "scikit-learn, all cores": partial(peer, n_jobs=-1)}
         title = f"feature_information, 20 columns and a {kind}"
-        yield Case(title, sizes, draw, est.feature_information, peers)
+        yield Case(title, sizes, draw, est.feature_information, {"scikit-learn": peer})
     conditional, transfer = {}, by_infomeasure("transfer_entropy", "ksg", k=3, noise_level=0)
     if ennemi is not None:
         conditional["ennemi"] = lambda x, y, z: ennemi.estimate_mi(y, x, cond=z).item()

@@ -1,13 +1,9 @@
 """Measure the error of mutual information estimators on distributions whose information is known.
 
-    python scripts/benchmarks/estimators_information.py [N [RUNS]]
-
-infomeasure's neighbour estimator is the peer, if it is installed.
+python scripts/benchmarks/estimators_information.py [N [RUNS]]
 """
 
-import contextlib
 import sys
-from functools import partial
 
 import numpy as np
 from information_tasks import Task, beyond_normal, others
@@ -35,14 +31,9 @@ def tabulate(tasks: dict[str, Task], estimators: dict, size: int, runs: int) -> 
 
 
 def main(size: int = 10_000, runs: int = 3) -> None:
-    ours = {"mutual_information": est.mutual_information, "knn_mutual_information": neighbors}
-    peers = {}
-    with contextlib.suppress(ImportError):
-        import infomeasure
-
-        peers["infomeasure"] = partial(infomeasure.mutual_information, approach="ksg", k=3)
-    tabulate(beyond_normal(), ours | peers, size, runs)
-    tabulate(others(), ours, size, runs)
+    estimators = {"mutual_information": est.mutual_information, "knn_mutual_information": neighbors}
+    for tasks in (beyond_normal(), others()):
+        tabulate(tasks, estimators, size, runs)
 
 
 if __name__ == "__main__":

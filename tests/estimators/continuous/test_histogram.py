@@ -21,7 +21,7 @@ def test_information_equals_numpy(seed, bins):
 
 @pytest.mark.parametrize("unit", [1, 0.1, 0.3, 1e-7])
 def test_values_on_an_edge_go_up_in_any_units(unit):
-    x = np.arange(41)
+    x = np.arange(410) % 41
     bins = np.minimum(x // 2, 19)
     found = est.histogram_mutual_information(x * unit, x % 3, bins=20)
     assert found == pytest.approx(mutual_info_score(bins, x % 3))
@@ -51,15 +51,22 @@ def test_more_cells_than_the_samples_can_fill_are_refused():
         est.histogram_mutual_information(*normal_pair((2000, 4)))
 
 
-def test_outliers_must_not_crowd_the_rest_into_one_bin():
+def test_many_cells_against_two_are_refused():
+    with pytest.raises(ValueError, match="too many for 2000 samples"):
+        est.histogram_mutual_information(normal(2000, 8), normal(2000, seed=1) > 0)
+
+
+def test_the_default_bins_bear_outliers_tails_and_masses():
     x, y = normal_pair(2000)
-    x[0] = 9999
-    with pytest.raises(ValueError, match=r"x has outliers.*1999 of its 2000.*edges"):
-        est.histogram_mutual_information(x, y)
-    with pytest.raises(ValueError, match="x has outliers"):
-        est.histogram_entropy(x, bins=50)
-    rare = y > 2
-    assert est.histogram_mutual_information(rare, rare) == pytest.approx(est.discrete_entropy(rare))
+    information, rare = est.histogram_mutual_information, y > 2
+    expected = mutual_info_score(*((stats.rankdata(each) - 1) // 200 for each in (x, y)))
+    assert information(np.exp(3 * x), np.where(y == y.max(), 9999, y)) == pytest.approx(expected)
+    assert information(rare, ~rare) == pytest.approx(est.discrete_entropy(rare))
+
+
+def test_an_entropy_refuses_outliers_that_crowd_the_rest_into_one_bin():
+    with pytest.raises(ValueError, match=r"90% of its samples in one .* edges"):
+        est.histogram_entropy(np.append(normal(2000), 9999), bins=50)
 
 
 def test_edges_of_timestamps_are_exact():

@@ -68,6 +68,28 @@ def test_entropy_of_tied_values(entropy, draw, size, expected):
     assert found == pytest.approx(expected, abs=0.08 if size > 500 else 0.15)
 
 
+@scalar_entropies
+@pytest.mark.parametrize("shares", [[5, 5, 10, 20, 60], [37, 37, 18, 6, 2], [50, 50], [90, 10]])
+@pytest.mark.parametrize("strays", [[0.98], [0.01, 0.5, -999, 999, 2019]])
+def test_strays_do_not_set_the_step_of_common_values(entropy, shares, strays):
+    x = np.append(np.repeat(np.arange(len(shares)), 50 * np.array(shares)), strays)
+    assert entropy(x) == pytest.approx(stats.entropy(shares), abs=0.15)
+
+
+@pytest.mark.parametrize("entropy", [est.spacing_entropy, est.knn_entropy, est.mixture_entropy])
+@pytest.mark.parametrize("size", [2000, 20_000])
+def test_tight_clusters_with_ties_ask_for_a_resolution(entropy, size):
+    x = torch.sin(2 * torch.pi * torch.arange(size) / 100)
+    with pytest.raises(ValueError, match=r"clusters about 0\.0\d+ apart.*resolution="):
+        entropy(x)
+    assert est.spacing_entropy(x, resolution=0.05) == pytest.approx(math.log(math.pi / 2), abs=0.15)
+
+
+@vector_entropies
+def test_a_linear_function_of_rounded_values_adds_no_volume(entropy):
+    assert entropy(np.column_stack([X.round(1), 2 * X.round(1), Y])) == -math.inf
+
+
 @informations
 def test_codes_for_missing_answers_leave_the_information(information):
     assert information(*ratings(np.random.default_rng(0), 5000)) == pytest.approx(1.37, abs=0.06)

@@ -49,6 +49,8 @@ def clusters(d, count):
         lambda: clusters(20, 2),
         lambda: clusters(10, 8),
         lambda: (normal(3000, 40) + 8 * np.eye(40)[CLASSES], WORDS, math.log(4)),
+        lambda: (flags := normal(3000, 30) > 0, flags[:, :3].sum(axis=1) > 1, math.log(2)),
+        lambda: (scores := normal(3000, 10).round(), scores[:, :2].sum(axis=1) > 0.5, 0.654),
         lambda: (np.column_stack([X, X, 0 * X, B]), X + A, HALF_BIT),
         lambda: (pd.DataFrame({"word": WORDS, "x": X}), 20 * CLASSES + X + A, 5 * HALF_BIT),
     ],
@@ -63,6 +65,13 @@ def test_independent_data_has_about_none(size, d):
     x, y = normal(2, size, d)
     assert est.mutual_information(x, y**3) < 2 / math.sqrt(size)
     assert est.mutual_information(x, WORDS[:size]) < 2 / math.sqrt(size)
+
+
+def test_constants_and_too_few_samples():
+    assert est.mutual_information(np.ones((200, 9)), normal(200, 3)) == 0
+    assert est.mutual_information(normal(200, 3), ["same"] * 200) == 0
+    with pytest.raises(ValueError, match="more than 5 samples of numbers, got 3"):
+        est.mutual_information(X[:3], A[:3])
 
 
 def test_labels_are_counted_less_chance():

@@ -34,6 +34,9 @@ class Variable(NamedTuple):
     def empty(cls, size: int) -> "Variable":
         return cls(np.empty((0, size)), Symbols.constant(size))
 
+    def is_constant(self) -> bool:
+        return not len(self.points) and self.labels.occupied() == 1
+
     def take(self, rows: np.ndarray) -> "Variable":
         return Variable(self.points.take(rows, axis=1), self.labels.take(rows))
 
@@ -69,12 +72,10 @@ def raw_information(x: Variable, y: Variable, z: Variable, *, k: int, seed: int)
     if not len(x.points) + len(y.points) + len(z.points):
         return _plug_in(x.labels, y.labels, z.labels)
     x, y = less_linear_trend(x, z), less_linear_trend(y, z)
-    (fewer, y), (more, x) = sorted(
-        ((each.labels.occupied(), each) for each in (y, x)), key=lambda pair: pair[0]
-    )
-    if (fewer == 1 and not len(y.points)) or (more == 1 and not len(x.points)):
+    if x.is_constant() or y.is_constant():
         return 0.0
-    if fewer > 1:  # classes of both variables would leave rare pairs of them without neighbours
+    y, x = sorted((y, x), key=lambda each: each.labels.occupied())
+    if y.labels.occupied() > 1:  # rare pairs of two variables' classes would have no neighbours
         codes = tame(y.labels.codes.astype(float), seed, _OWN_STREAM)
         y = Variable(np.vstack([y.points, codes]), Symbols.constant(len(codes)))
     joint = x.beside(y).beside(z)

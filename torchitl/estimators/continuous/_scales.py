@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from torchitl.estimators.continuous._ties import (
+    check_resolved,
     has_ties,
     levels_of,
     near_zero,
@@ -52,6 +53,11 @@ def whiten(sample: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
     The lost entropy is `-inf` if one coordinate is a linear function of the others.
     """
     points, log_volume = standardize(sample, seed)
+    tied = [axis for axis, column in enumerate(sample) if has_ties(np.sort(column))]
+    for axis in tied:
+        check_resolved(np.sort(points[axis]) * np.ptp(sample[axis]) / np.ptp(points[axis]))
+    if tied and _is_flat(sample):  # spreading has hidden that
+        return points, -math.inf
     if len(points) == 1:
         return points, log_volume
     probes = points[:, :: 1 + points.shape[1] // _PROBES]
@@ -69,6 +75,12 @@ def whiten(sample: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
     deviations = norms / math.sqrt(probes.shape[1])
     whitened = (directions / deviations).T @ (points - center)
     return whitened, log_volume + float(np.log(deviations).sum())
+
+
+def _is_flat(sample: np.ndarray) -> bool:
+    """Whether one coordinate is a linear function of the others, with samples enough to tell."""
+    scaled = (sample - sample.mean(axis=1, keepdims=True)) / np.ptp(sample, axis=1, keepdims=True)
+    return sample.shape[1] >= 5 * len(sample) > 5 * np.linalg.matrix_rank(scaled, rtol=1e-14)
 
 
 def tame(column: np.ndarray, seed: int, stream: int) -> np.ndarray:

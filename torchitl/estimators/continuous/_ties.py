@@ -10,15 +10,18 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri
 
-from torchitl._core.jit import jit
+from torchitl._core.jit import jit, jit_helper
 from torchitl.estimators._input.arguments import generator
 from torchitl.estimators._input.masses import as_masses
 
 _ROUNDOFF = 1e-11  # of the interquartile range: what float64 arithmetic may leave between equals
 _REACH = 16  # gaps on each side of a value, to judge its step by
 _STRAY_GAPS = 3  # of those, the widest may lead to outliers or to other clusters
+_STRAYS = 0.05  # rows of other values that may be ignored, for each row of this one
 _FEW_TIES = 0.05  # of the samples
 _FEW_ROWS = 10  # of one value; among vectors, the other coordinates set fewer apart
+_STRETCHES = 20  # of the sorted sample, each searched for clusters
+_CLUSTERED = 20  # the mean gap over the median one; 1.2 under a smooth density
 
 
 def has_ties(ordered: np.ndarray) -> bool:
@@ -85,8 +88,26 @@ def dither(sample: np.ndarray, resolution: Any, seed: int) -> np.ndarray:
 
 def sorted_without_ties(column: np.ndarray, seed: int) -> np.ndarray:
     """The order statistics of a scalar, which may come back shifted. A constant stays as it is."""
-    ordered = np.sort(column)
-    return np.sort(_spread(ordered, generator(seed), scalar=True)) if has_ties(ordered) else ordered
+    if has_ties(ordered := np.sort(column)):
+        check_resolved(ordered := np.sort(_spread(ordered, generator(seed), scalar=True)))
+    return ordered
+
+
+def check_resolved(spread: np.ndarray) -> None:
+    """Refuse sorted values that, with their ties spread, still lie in many tight clusters.
+
+    The clusters may be real, or single values with errors of rounding, and only the caller knows.
+    """
+    gaps = np.diff(spread[::2])
+    if (length := len(gaps) // _STRETCHES) < 4:
+        return
+    stretches = gaps[: _STRETCHES * length].reshape(_STRETCHES, length)
+    typical = np.partition(stretches, length // 2)[:, length // 2]
+    if np.mean(stretches.mean(axis=1) > _CLUSTERED * typical) > 0.5:
+        raise ValueError(
+            f"x has ties, and lies in tight clusters about {np.median(stretches.max(axis=1)):.2g} "
+            "apart; pass that as resolution= if each is one value, or else x's true step"
+        )
 
 
 def spread_ties(column: np.ndarray, seed: int, stream: int, *, scalar: bool) -> np.ndarray:
@@ -125,18 +146,35 @@ def _widen(levels: np.ndarray, counts: np.ndarray, scalar: bool, widths: np.ndar
         if counts[level] < fewest:
             continue
         # Near an end the reach shrinks, as the gaps further in may be quite unlike those here.
-        found, reach = 0, min(_REACH, max(3, min(level, len(levels) - 1 - level)))
-        for direction in (-1, 1):
-            last, other, most = level, level + direction, found + reach
-            while 0 <= other < len(levels) and found < most:
-                if 2 * counts[other] >= counts[level]:  # not a stray, nor rounded more finely
-                    gaps[found] = abs(levels[other] - levels[last])
-                    last, found = other, found + 1
-                other += direction
-        if found < 3:  # a mass at one value, or the peak of a very coarse grid
-            continue
+        reach, least = min(_REACH, max(3, min(level, len(levels) - 1 - level))), counts[level] / 2
+        found, skipped = _gaps_between_peers(levels, counts, level, least, reach, gaps)
+        # The commonest values have few peers. They take rarer ones, until only strays are left.
+        while found < 3 and (not found or skipped > _STRAYS * counts[level]):
+            least /= 4
+            found, skipped = _gaps_between_peers(levels, counts, level, least, reach, gaps)
         for _ in range(min(_STRAY_GAPS, found // 2)):
             gaps[gaps[:found].argmax()] = 0
         # More steps even out an irregular grid. For a rare value they are too short to blur.
         steps = max(1, int(math.sqrt(size / counts[level]) / 4)) if scalar else 1
         widths[level] = steps * gaps[:found].max()
+
+
+@jit_helper
+def _gaps_between_peers(
+    levels: np.ndarray, counts: np.ndarray, level: int, least: float, reach: int, gaps: np.ndarray
+) -> tuple[int, int]:
+    """Fill in up to `reach` gaps on each side, between the levels that occur `least` times.
+
+    Returns how many were found, and how many rows of rarer levels were passed over.
+    """
+    found = skipped = 0
+    for direction in (-1, 1):
+        last, other, most = level, level + direction, found + reach
+        while 0 <= other < len(levels) and found < most:
+            if counts[other] >= least:
+                gaps[found] = abs(levels[other] - levels[last])
+                last, found = other, found + 1
+            else:
+                skipped += counts[other]
+            other += direction
+    return found, skipped

@@ -27,7 +27,6 @@ _TIE_PROBES = 4096  # values that are searched for ties; rarer ties cannot upset
 class _Axis(NamedTuple):
     """One coordinate's values, and either a number of equal bins or their edges."""
 
-    name: str
     values: np.ndarray
     bins: int | np.ndarray
 
@@ -65,12 +64,17 @@ def histogram_entropy(
         sample = dither(np.stack([axis.values for axis in axes]), resolution, seed)
         axes = [axis._replace(values=values) for axis, values in zip(axes, sample, strict=True)]
     binned, log_volume = [], 0.0
-    for index, (name, values, grid) in enumerate(axes):
+    for index, (values, grid) in enumerate(axes):
         if values[0] == values[-1] and values.min() == values.max():
             return -math.inf
         if isinstance(grid, int) and _is_coarse(values, grid):
             values = spread_ties(values, seed, index, scalar=len(axes) == 1)
-        symbols, log_width = _discretize(_Axis(name, values, grid))
+        symbols, log_width = _discretize(_Axis(values, grid))
+        if isinstance(grid, int) and grid > 2 and symbols.counts().max() > _CROWDED * len(values):
+            raise ValueError(
+                f"x has over {_CROWDED:.0%} of its samples in one of the equal bins, which hides "
+                "their spread; pass edges as bins, or use knn_entropy"
+            )
         log_volume += log_width
         binned.append(symbols)
     cells = math.prod(float(symbols.size) for symbols in binned)
@@ -78,18 +82,20 @@ def histogram_entropy(
 
 
 def histogram_mutual_information(
-    x: Any, y: Any, *, bins: Any = 10, correction: Correction = None, base: float = math.e
+    x: Any, y: Any, *, bins: Any = None, correction: Correction = None, base: float = math.e
 ) -> float:
     """Mutual information of the bins that x and y fall in: `H(X) + H(Y) - H(X, Y)`.
 
     A bin includes its lower edge, and the last also its upper. Without a correction, independent
-    data gives about `(bins - 1)² / 2N`. Bins so many that this would pass 0.5 nats are refused.
+    data gives about `(bins - 1)² / 2N`. Bins so many that this would pass a fifth of the
+    greatest possible information are refused.
 
     Args:
         x: Samples, `(N,)` or `(N, d)`.
         y: Samples, `(N,)` or `(N, e)`.
         bins: A number of equal bins over each coordinate's range, an array of edges that cover
-            the data, or a list of d + e of either.
+            the data, or a list of d + e of either. By default each coordinate is cut at its
+            deciles, which outliers and heavy tails do not upset.
         correction: As in `discrete_mutual_information`.
         base: Base of the logarithm.
 
@@ -100,16 +106,18 @@ def histogram_mutual_information(
     check_correction(correction)
     columns = {"x": as_columns("x", x), "y": as_columns("y", y)}
     check_paired({name: each[0] for name, each in columns.items()}, x, y)
-    binned = [_discretize(axis)[0] for axis in _axes(columns, bins)]
+    if bins is None:
+        binned = [_equal_counts(name, column) for name, each in columns.items() for column in each]
+    else:
+        binned = [_discretize(axis)[0] for axis in _axes(columns, bins)]
     width = len(columns["x"])
     first, second = join(*binned[:width]), join(*binned[width:])
-    if first.size * second.size > (size := len(first.codes)):
-        of_x, of_y = first.occupied(), second.occupied()
-        if (of_x - 1) * (of_y - 1) > size:
-            raise ValueError(
-                f"x and y fill {of_x} and {of_y} bins, too many for {size} samples: independent "
-                "data would look dependent; pass fewer bins, or use knn_mutual_information"
-            )
+    of_x, of_y, size = first.occupied(), second.occupied(), len(first.codes)
+    if (of_x - 1) * (of_y - 1) / (2 * size) > math.log(min(of_x, of_y)) / 5:
+        raise ValueError(
+            f"x and y fill {of_x} and {of_y} bins, too many for {size} samples: independent data "
+            "would look dependent; pass fewer bins, or use mutual_information"
+        )
     return table_information(first, second, correction) / unit
 
 
@@ -135,7 +143,7 @@ def _are_edges(bins: Any, coordinates: int) -> bool:
 def _axis(name: str, column: np.ndarray, bins: Any) -> _Axis:
     if _is_number(bins):
         count = as_integer("bins", bins, most=_MOST_BINS)
-        return _Axis(name, np.ascontiguousarray(as_floats({name: column})[0]), count)
+        return _Axis(np.ascontiguousarray(as_floats({name: column})[0]), count)
     given = as_array("bins", bins)
     values, edges = as_floats({name: column, "bins": given})
     if edges.ndim != 1 or len(edges) < 2 or (np.diff(edges) <= 0).any():
@@ -145,7 +153,7 @@ def _axis(name: str, column: np.ndarray, bins: Any) -> _Axis:
             f"bins must cover {name}, which runs from {column.min()} to {column.max()}, "
             f"got edges from {given[0]} to {given[-1]}"
         )
-    return _Axis(name, values, edges)
+    return _Axis(values, edges)
 
 
 def _is_coarse(values: np.ndarray, bins: int) -> bool:
@@ -157,35 +165,31 @@ def _is_coarse(values: np.ndarray, bins: int) -> bool:
 
 def _discretize(axis: _Axis) -> tuple[Symbols, float]:
     """Each value's bin, and the mean log of that bin's width. The last bin is closed."""
-    name, values, bins = axis
+    values, bins = axis
     if isinstance(bins, int):
-        codes, counts = np.zeros(len(values), np.int64), np.zeros(bins, np.int64)
-        log_width = _equal_bins(values, codes, counts)
-        if bins > 2 and counts.max() > _CROWDED * len(values):
-            _check_one_value(name, values[codes == counts.argmax()], len(values))
-        return Symbols(codes, bins), log_width
+        codes = np.zeros(len(values), np.int64)
+        return Symbols(codes, bins), _equal_bins(values, bins, codes)
     symbols = Symbols(np.searchsorted(bins[1:-1], values, "right"), len(bins) - 1)
     return symbols, float(symbols.counts() @ np.log(np.diff(bins))) / len(values)
 
 
-def _check_one_value(name: str, crowd: np.ndarray, size: int) -> None:
-    """A bin may hold nearly all samples if they are one value, but must not hide their spread."""
-    if np.mean(crowd == np.median(crowd)) < _CROWDED:
-        raise ValueError(
-            f"{name} has outliers or heavy tails, which leave {len(crowd)} of its {size} samples "
-            "in one of the equal bins; pass edges as bins, or use a neighbour estimator"
-        )
+def _equal_counts(name: str, column: np.ndarray) -> Symbols:
+    """Bins between the deciles. A value that is several of them has a bin of its own."""
+    values = as_floats({name: column})[0]
+    deciles = np.sort(values)[np.arange(1, 10) * len(values) // 10]
+    masses = deciles[1:][deciles[1:] == deciles[:-1]]
+    edges = np.union1d(deciles, np.nextafter(masses, np.inf))
+    codes = sum((values >= edge).view(np.uint8) for edge in edges)
+    return Symbols(np.asarray(codes, np.int64), len(edges) + 1)
 
 
 @jit
-def _equal_bins(values: np.ndarray, codes: np.ndarray, counts: np.ndarray) -> float:
-    """Fill in each value's bin and each bin's count, and return the log of the bins' width."""
+def _equal_bins(values: np.ndarray, bins: int, codes: np.ndarray) -> float:
+    """Fill in each value's bin, and return the log of the bins' width."""
     lowest = highest = values[0]
     for value in values:
         lowest, highest = min(lowest, value), max(highest, value)
-    span, bins = highest - lowest, len(counts)
+    span = highest - lowest
     for i in range(len(values) if span else 0):
         codes[i] = min(bins - 1, int((values[i] - lowest) / span * bins + _ON_EDGE))
-    for code in codes:
-        counts[np.uint64(code)] += 1
     return np.log(span) - np.log(bins)

@@ -44,18 +44,22 @@ class _Pairs(NamedTuple):
 
 def best_information(x: Sequence[Column], y: Sequence[Column], seed: int) -> float:
     """The estimate whose lower confidence bound is highest, in nats."""
+    if (size := len(x[0])) <= _NEIGHBOR and any(each.is_numeric for each in (*x, *y)):
+        raise ValueError(f"x and y need more than {_NEIGHBOR} samples of numbers, got {size}")
     first, second = as_variables(x, y)
+    searched = len(first.points) + len(second.points)
     direct = information(_narrowed(first), _narrowed(second), k=_NEIGHBOR, seed=seed)
-    size, searched = len(x[0]), len(first.points) + len(second.points)
-    if not searched or size < _FEWEST_TO_SPLIT:
+    constant = any(each.is_constant() for each in (first, second))
+    if constant or size < _FEWEST_TO_SPLIT:
         return direct
     noise = _NEIGHBOR_NOISE / math.sqrt(size)
-    estimates = [_Estimate(direct, noise)]
-    scores = _scores(x, y, seed)
-    if len(scores[0]) and len(scores[1]):
-        estimates.append(_gaussian(scores[0], scores[1], seed))
+    estimates = [_Estimate(direct, noise if searched else 0)]
+    of_x, of_y = _numbers(x), _numbers(y)
+    if searched and len(of_x) and len(of_y):
+        scores = normal_scores(ranks(np.concatenate([of_x, of_y]), seed))
+        estimates.append(_gaussian(scores[: len(of_x)], scores[len(of_x) :], seed))
     if max(len(x), len(y)) > 1:
-        estimates.append(_Estimate(_projected(x, y, scores, seed), noise))
+        estimates.append(_Estimate(_projected(x, y, seed), noise))
     return max(estimates, key=lambda each: each.value - 2 * each.error).value
 
 
@@ -68,14 +72,12 @@ def _narrowed(variable: Variable) -> Variable:
     return variable._replace(points=points / points.std(axis=1).max())
 
 
-def _scores(x: Sequence[Column], y: Sequence[Column], seed: int) -> list[np.ndarray]:
-    """The normal scores of each variable's numbers, without constants."""
-    of_x, of_y = (
-        [each.values for each in side if isinstance(each.values, np.ndarray)] for side in (x, y)
+def _numbers(columns: Sequence[Column]) -> np.ndarray:
+    """A variable's numbers as a `(d, N)` sample, without constants."""
+    sample = np.array([each.values for each in columns if each.is_numeric]).reshape(
+        -1, len(columns[0])
     )
-    sample = np.array(of_x + of_y).reshape(-1, len(x[0]))
-    kept = varying(sample)
-    return np.split(normal_scores(ranks(sample[kept], seed)), [kept[: len(of_x)].sum()])
+    return sample[varying(sample)]
 
 
 def _gaussian(x: np.ndarray, y: np.ndarray, seed: int) -> _Estimate:
@@ -115,14 +117,12 @@ def _normal_log_volume(dimensions: int, size: int) -> float:
     return float(np.mean([*map(_log_volume, draws)]))
 
 
-def _projected(
-    x: Sequence[Column], y: Sequence[Column], scores: list[np.ndarray], seed: int
-) -> float:
+def _projected(x: Sequence[Column], y: Sequence[Column], seed: int) -> float:
     """The information of the most correlated smooth functions of x and y.
 
     They are fitted on one half of the rows and judged on the other, so chance gains nothing.
     """
-    features = [_features(*side) for side in zip((x, y), scores, strict=True)]
+    features = [_features(x), _features(y)]
     halves = np.array_split(generator(seed).permutation(len(x[0])), 2)
     # A single column needs no projection, and would only lose by one.
     limit = _MOST_DIRECTIONS // sum(len(side) > 1 for side in (x, y))
@@ -144,8 +144,10 @@ def _projected(
     return float(np.mean([max(held_out(*each), default=0) for each in (halves, halves[::-1])]))
 
 
-def _features(columns: Sequence[Column], scores: np.ndarray) -> np.ndarray:
+def _features(columns: Sequence[Column]) -> np.ndarray:
     """Curves of each number, as many as the rows can fit, and indicators of the common labels."""
+    numbers = _numbers(columns)
+    scores = normal_scores(np.reshape([*map(_middle_ranks, numbers)], numbers.shape))
     curves = min(6, scores.shape[1] // (50 * max(1, len(scores))))
     features = [scores, (scores**2 - 1) / math.sqrt(2)]
     features += [np.cos(math.pi * waves * ndtr(scores)) for waves in range(3, curves + 1)]
@@ -153,6 +155,12 @@ def _features(columns: Sequence[Column], scores: np.ndarray) -> np.ndarray:
         common = np.argsort(-labels.counts(), kind="stable")[:_MOST_CLASSES]
         features.append(2.0 * (labels.codes == common[:, None]))
     return np.concatenate(features)
+
+
+def _middle_ranks(column: np.ndarray) -> np.ndarray:
+    """Tied values share one rank: a random order among them would only add noise to a fit."""
+    _, levels, counts = np.unique(column, return_inverse=True, return_counts=True)
+    return (counts.cumsum() - (counts + 1) / 2)[levels]
 
 
 def _canonical_pairs(x: np.ndarray, y: np.ndarray) -> _Pairs:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ from torchitl.estimators.mixed._projections import best_information
 
 Result = TypeVar("Result")
 
-_NANOSECONDS_PER_ROW = 2000  # for a round of columns, which makes threads pay from 150 rows
+_NANOSECONDS_PER_ROW = 200  # of one column
 
 
 def mutual_information(x: Any, y: Any, *, base: float = math.e, seed: int = 0) -> float:
@@ -101,14 +102,31 @@ def feature_information(X: Any, y: Any, *, k: int = 3, base: float = math.e, see
 def for_each_column(
     measure: Callable[[Variable, Variable], Result], table: Any, y: Any, seed: int
 ) -> list[Result]:
-    """Measure each column against y, one a thread. Between such rounds, Ctrl-C gets through."""
+    """Measure each column against y. Each thread takes the next column when it is free."""
     target = [Column(each, seed, 1 + i) for i, each in enumerate(read("y", y))]
-    threads = thread_count(len(target[0]) * _NANOSECONDS_PER_ROW)
-    columns, results = (Column(each, seed, 0) for each in read("X", table)), []
-    while batch := list(itertools.islice(columns, threads)):
-        check_paired({"X": batch[0], "y": target[0]}, table, y)
-        results += thread_map(lambda column: measure(*as_variables([column], target)), batch)
-    return results
+    unread = read("X", table)  # one at a time, as a sparse table may not fit in memory whole
+    ahead = list(itertools.islice(unread, thread_count(len(target[0]) * _NANOSECONDS_PER_ROW)))
+    check_paired({"X": Column(ahead[0], seed, 0), "y": target[0]}, table, y)
+    queue, lock, stop = (
+        enumerate(itertools.chain(ahead, unread)),
+        threading.Lock(),
+        threading.Event(),
+    )
+    results: dict[int, Result] = {}
+
+    def take() -> tuple[int, Any] | None:
+        with lock:
+            return None if stop.is_set() else next(queue, None)
+
+    def work(_: object) -> None:
+        try:
+            for index, values in iter(take, None):
+                results[index] = measure(*as_variables([Column(values, seed, 0)], target))
+        finally:
+            stop.set()  # an error or Ctrl-C in one thread ends the others
+
+    thread_map(work, ahead)
+    return [results[index] for index in range(len(results))]
 
 
 def like_columns(table: Any, values: Any) -> Any:
