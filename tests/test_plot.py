@@ -1,3 +1,5 @@
+import io
+
 import numpy as np
 import pytest
 import torch
@@ -40,14 +42,14 @@ def test_the_arrows_are_the_forces(ax, dimensions):
 
 
 def test_equal_samples_can_be_drawn(ax):
-    plot.potential_field(torch.ones(5), 1.0, ax=ax).figure.savefig("equal.png")
+    plot.potential_field(torch.ones(5), 1.0, ax=ax).figure.savefig(io.BytesIO())
     assert ax.lines[0].get_ydata().max() == pytest.approx(norm.pdf(0, 0, 2**0.5))
 
 
 def test_layer_names_stay_text(ax):
     path = {"input_information": [2.0, 1.5], "target_information": [0.1, 0.9]}
     assert plot.information_plane({"_hidden": path, r"$\nonsense$": path}, ax=ax) is ax
-    ax.figure.savefig("plane.png")  # mathematics that cannot be parsed would raise here
+    ax.figure.savefig(io.BytesIO())  # mathematics that cannot be parsed would raise here
     assert len(ax.get_legend().get_texts()) == 2
     assert ax.lines[0].get_xydata().tolist() == [[2.0, 0.1], [1.5, 0.9]]
 
