@@ -277,6 +277,12 @@ def hsic(x, y, sigma, sigma_y=None, unbiased=False, discrete_y=False, weights=No
     return two + four - 2 * three
 
 
+def cka(x, y, sigma, weights=None):
+    cross, of_x, of_y = (hsic(*pair, sigma, weights=weights) for pair in [(x, y), (x, x), (y, y)])
+    varies = torch.minimum(of_x, of_y) > 1e-13
+    return cross * varies / (of_x * of_y).where(varies, 1).sqrt()
+
+
 def correntropy(x, y, sigma, centered=False, weights=None):
     kernel, weights = log_gaussians(x, y, sigma).exp(), shares(weights, x)
     value = (kernel.diagonal(0, -2, -1) * weights).sum(-1)

@@ -108,6 +108,7 @@ MEASURES = [
     Measure("mmd", XY, W_XY, UNBIASED, terms=1),
     Measure("hsic", PAIRED, W, UNBIASED, terms=_unit_terms),
     Measure("hsic", X, W, DISCRETE, terms=1, extra=LABELS),
+    Measure("cka", PAIRED, W, terms=1),
     Measure("correntropy", PAIRED, W, {"centered": True}, dense.correntropy, False),
     Measure("correntropy_loss", ERRORS, per_set=False, kernel_sum=False),
     Measure("matrix_entropy", X, options={"alpha": 2}, terms=1),

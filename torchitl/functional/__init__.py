@@ -38,15 +38,18 @@ from torchitl.functional.potential import (
     parzen_log_density,
     potential_field,
 )
+from torchitl.functional.representation import cka, effective_rank
 from torchitl.functional.statistics import hsic, mmd
 
 __all__ = [
+    "cka",
     "conditional_cs_divergence",
     "correntropy",
     "correntropy_loss",
     "cross_information_potential",
     "cs_divergence",
     "cs_mutual_information",
+    "effective_rank",
     "euclidean_divergence",
     "euclidean_mutual_information",
     "gram_conditional_entropy",

@@ -10,7 +10,6 @@ from torchmetrics.utilities import dim_zero_cat
 
 from torchitl._core.inputs import check_tensor
 from torchitl.distributed.exchange import gather_objects
-from torchitl.functional._sigma import Sigma, checked_sigma
 
 _MERGED_AT_ONCE = 64
 
@@ -23,9 +22,8 @@ class SampleMetric(Metric):
     _variables: tuple[str, ...]
     _measure: Callable[..., Tensor]  # of all samples of each variable
 
-    def __init__(self, sigma: Sigma, **kwargs: Any) -> None:
+    def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{"dist_sync_fn": _gather_samples, **kwargs})
-        self.sigma = checked_sigma("sigma", sigma)
         for name in self._variables:
             self.add_state(name, default=[], dist_reduce_fx="cat")
 

@@ -10,7 +10,13 @@ from torchitl.functional._sigma import Sigma, checked_sigma
 from torchitl.metrics._base import SampleMetric, as_rows
 
 
-class ErrorEntropy(SampleMetric):
+class _ParzenMetric(SampleMetric):
+    def __init__(self, sigma: Sigma, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.sigma = checked_sigma("sigma", sigma)
+
+
+class ErrorEntropy(_ParzenMetric):
     """The `renyi_entropy` of the errors, jointly over the last axis; by default of order 2.
 
         H2 = -log mean_ij G(e_i - e_j; 2σ²),   e = target - preds
@@ -42,7 +48,7 @@ class ErrorEntropy(SampleMetric):
         return functional.renyi_entropy(errors, self.sigma, alpha=self.alpha)
 
 
-class RenyiEntropy(SampleMetric):
+class RenyiEntropy(_ParzenMetric):
     """The `renyi_entropy` of the samples, from their `potential_field` f.
 
         H = log mean f(x_i)^(α - 1) / (1 - α)
@@ -68,7 +74,7 @@ class RenyiEntropy(SampleMetric):
         return functional.renyi_entropy(x, self.sigma, alpha=self.alpha)
 
 
-class CSDivergence(SampleMetric):
+class CSDivergence(_ParzenMetric):
     """The `cs_divergence` between two sets of samples.
 
         D = log V(x, x) + log V(y, y) - 2 log V(x, y)
@@ -94,7 +100,7 @@ class CSDivergence(SampleMetric):
         return functional.cs_divergence(x, y, self.sigma)
 
 
-class MutualInformation(SampleMetric):
+class MutualInformation(_ParzenMetric):
     """The `cs_mutual_information` of two variables, or of samples and class labels.
 
         I = log(J M / C²)

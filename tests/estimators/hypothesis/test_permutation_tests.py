@@ -7,10 +7,12 @@ from functools import partial
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy import stats
 from scipy.spatial.distance import cdist
 from sklearn.datasets import load_digits, load_wine
 
+from torchitl import functional
 from torchitl.estimators import independence_test, two_sample_test
 from torchitl.estimators.hypothesis import _kernel, _permutations, independence, two_sample
 from torchitl.estimators.hypothesis.result import permutation_pvalue
@@ -66,6 +68,15 @@ def test_statistics_match_their_definitions(name):
     assert found == pytest.approx((mmd(x, y[:97], 0.5) + mmd(x, y[:97], 1.5)) / 2, 1e-8, 0)
     found = independence_test(x, y, 0.5, sigma_y=2, permutations=1).statistic
     assert found == pytest.approx(hsic(x, y, 0.5, 2), 1e-8, 0)
+
+
+@pytest.mark.parametrize("name", ["line", "wide", "tied"])
+def test_statistics_are_the_functional_ones(name):
+    x, y = torch.tensor(SAMPLES[name])
+    found = two_sample_test(x, y, permutations=1).statistic
+    assert found == pytest.approx(functional.mmd(x, y, "robust_rms").item(), 1e-8)
+    found = independence_test(x, y, permutations=1).statistic
+    assert found == pytest.approx(functional.hsic(x, y, "robust_rms").item(), 1e-8)
 
 
 @pytest.mark.usefixtures("_path")

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from scipy.spatial.distance import cdist
 
-from torchitl.bandwidth import median, robust_rms
 from torchitl.functional._samples import one_set
 
 _MAX_SQUARE_FOR_PRODUCT = 1e3  # |a|² + |b|² - 2ab is off by about 1e-16 |a|²
@@ -30,7 +29,7 @@ class Kernel(NamedTuple):
     def of_sample(
         cls, sample: np.ndarray, sigma: Any, *, sigma_name: str = "sigma", standardize: bool
     ) -> "Kernel":
-        """From a `(d, N)` sample and any form of width, or None for the default."""
+        """From a `(d, N)` sample and any form of width."""
         points = np.array(sample.T, order="C")
         if standardize:
             points -= points[0]  # so a constant column has a deviation of exactly 0
@@ -38,8 +37,7 @@ class Kernel(NamedTuple):
             points /= np.where(deviations > 0, deviations, 1)
         if isinstance(sigma, list | tuple | np.ndarray):
             sigma = torch.tensor(sigma, dtype=torch.float64)
-        rule = _default_width if sigma is None else sigma
-        found = one_set(torch.from_numpy(points), rule, sigma_name=sigma_name).sigma
+        found = one_set(torch.from_numpy(points), sigma, sigma_name=sigma_name).sigma
         width = torch.as_tensor(found, dtype=torch.float64).numpy(force=True)
         if width.ndim > 2:
             raise ValueError(f"{sigma_name} must be one number, or one a column, got {width.shape}")
@@ -95,15 +93,6 @@ class Kernel(NamedTuple):
         squares *= -1 / first**2
         np.expm1(squares, out=squares)
         return (squares + rest) / len(self.scales) if others else squares
-
-
-def _default_width(points: torch.Tensor) -> torch.Tensor:
-    """Where most rows tie, as in sales that are mostly 0, `robust_rms` takes the rest for outliers
-    and shrinks to nothing. The median of the distances above 0 does not."""
-    rows = points.numpy()
-    # `median` samples pairs by position, and the width must not depend on the arrangement.
-    by_bytes = rows.view(f"V{rows[0].nbytes}")[:, 0].argsort()
-    return torch.maximum(robust_rms(points), median(points[by_bytes]) / 2)
 
 
 def _squared_norms(points: np.ndarray) -> np.ndarray:

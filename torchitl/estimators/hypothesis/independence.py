@@ -24,7 +24,7 @@ _ENTRIES_PER_CALL = 2**28  # a fraction of a second, so that Ctrl-C and the bar 
 def independence_test(
     x: Any,
     y: Any,
-    sigma: Any = None,
+    sigma: Any = "robust_rms",
     *,
     sigma_y: Any = None,
     discrete_y: bool = False,
@@ -42,7 +42,6 @@ def independence_test(
         x: Independent samples, `(N,)` or `(N, d)`; the steps of a time series seldom are.
         y: The samples that go with them, in any dimension.
         sigma: The kernel's width: a number, one for each column, or a rule for each variable.
-            By default `robust_rms`, but at least half of `median`.
         sigma_y: y's own, if it differs.
         discrete_y: y holds class labels of any type.
         standardize: First divide each column by its standard deviation. Without this, columns of

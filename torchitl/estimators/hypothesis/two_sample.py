@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from torchitl._core.inputs import as_positive, check_flag
+from torchitl._core.inputs import check_flag
 from torchitl.estimators._input.samples import as_samples_of_one_space
 from torchitl.estimators.hypothesis._kernel import Kernel, runs
 from torchitl.estimators.hypothesis._permutations import Advance, Permutations
 from torchitl.estimators.hypothesis.result import PermutationResult
+from torchitl.functional.statistics import as_scales
 
 _TILE = 512
 
@@ -18,7 +19,7 @@ _TILE = 512
 def two_sample_test(
     x: Any,
     y: Any,
-    sigma: Any = None,
+    sigma: Any = "robust_rms",
     *,
     scales: Sequence[float] = (1,),
     standardize: bool = False,
@@ -36,7 +37,6 @@ def two_sample_test(
         x: Independent samples, `(N,)` or `(N, d)`.
         y: Others, `(M,)` or `(M, d)`.
         sigma: The kernel's width: a number, one for each column, or a rule for the pooled rows.
-            By default `robust_rms`, but at least half of `median`.
         scales: Multiples of the width, whose kernels are averaged.
         standardize: First divide each column by its pooled standard deviation. Without this,
             columns of small numbers count for little.
@@ -59,12 +59,6 @@ def two_sample_test(
     statistics = partial(_from_tiles, kernel) if factor is None else partial(_from_factor, factor)
     in_x = np.arange(len(kernel.points)) < first.shape[1]
     return splits.test(statistics, in_x, kernel.magnitude())
-
-
-def as_scales(scales: Sequence[float]) -> tuple[float, ...]:
-    if np.ndim(scales) != 1 or not len(scales):
-        raise ValueError(f"scales must be a sequence of positive numbers, got {scales!r}")
-    return tuple(as_positive("each of scales", scale) for scale in scales)
 
 
 def _from_tiles(kernel: Kernel, in_x: np.ndarray, advance: Advance) -> np.ndarray:

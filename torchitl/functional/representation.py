@@ -1,0 +1,118 @@
+"""Measures of a network's features: how alike two layers are, and how many directions one uses."""
+
+from torch import Tensor
+
+from torchitl._core.devices import widest_float, without_autocast
+from torchitl._core.inputs import as_alpha, as_points, batch_shape, check_flag, result_dtype
+from torchitl._core.order import robust_centre
+from torchitl._core.weights import as_weights
+from torchitl.functional._alignment import alignment, linear_alignment
+from torchitl.functional._joint import two_variables
+from torchitl.functional._sigma import Sigma
+from torchitl.functional._spectral import check_matrix_size, spectral_entropy
+from torchitl.functional._spectrum import Precision
+from torchitl.functional.statistics import weights_of_enough
+from torchitl.kernels.hsic import HSIC, independence_criterion
+
+
+def cka(
+    x: Tensor,
+    y: Tensor,
+    sigma: Sigma | None = None,
+    *,
+    sigma_y: Sigma | None = None,
+    unbiased: bool = False,
+    weights: Tensor | None = None,
+) -> Tensor:
+    """The centred kernel alignment of two sets of features of the same samples.
+
+        CKA = HSIC(x, y) / √(HSIC(x, x) HSIC(y, y))
+
+    It is 1 if y is x turned, scaled and shifted, and 0 if either is constant.
+
+    Args:
+        x: Features, (N,), (N, d) or (..., N, d). Flatten feature maps with `x.flatten(1)`.
+        y: Other features of the same samples, in any dimension.
+        sigma: None for the linear kernel, or the width of `hsic`'s Gaussian one.
+        sigma_y: y's own, if it differs.
+        unbiased: Take the unbiased HSIC, which needs 4 samples. Without it, independent features
+            score near 1 once they outnumber the samples.
+        weights: (..., N), not negative.
+
+    Returns:
+        (...), one value per set.
+
+    Example:
+        >>> x = torch.tensor([[0.0, 1.0], [0.5, 0.0], [3.0, 2.0], [4.0, 0.0]])
+        >>> cka(x, 2 * x.flip(1) + 1), cka(x, x[:, 1])
+        (tensor(1.), tensor(0.2429))
+    """
+    check_flag("unbiased", unbiased)
+    if sigma is None and sigma_y is not None:
+        raise ValueError(f"the linear kernel has no width, but got sigma_y={sigma_y!r} alone")
+    pair = two_variables(x, y, 1.0 if sigma is None else sigma, sigma_y, weights)
+    if sigma is not None or unbiased or weights is not None:
+        # These take differences of nearly equal terms, and then divide by one.
+        pair = [each.worked_in(widest_float(x.device)) for each in pair]
+    weights = weights_of_enough(pair[0], "x", least=4) if unbiased else pair[0].weights
+    if sigma is None:
+        with without_autocast(pair[0].points):
+            centred = [_centred(each.points, weights) for each in pair]
+            return pair[0].result(linear_alignment(centred, weights, unbiased=unbiased))
+
+    def hsic(i: int, j: int) -> Tensor:
+        p, q = pair[i], pair[j]
+        return independence_criterion(HSIC(p.points, q.points, p.sigma, q.sigma, weights, unbiased))
+
+    return pair[0].result(alignment(hsic))
+
+
+def effective_rank(x: Tensor, *, alpha: float = 1.0, weights: Tensor | None = None) -> Tensor:
+    """How many directions the samples use, from 1 to min(N, d). It is 0 if all are 0.
+
+        exp(-Σ λ log λ),   for the eigenvalues λ of xᵀx / tr xᵀx
+
+    x is not centred, so a collapse to one point scores 1 whatever noise is left. On rows of unit
+    length this is the Vendi score.
+
+    Args:
+        x: Features, (N,), (N, d) or (..., N, d).
+        alpha: The order of the entropy, from 0 to inf. 2 gives the participation ratio, which needs
+            no eigenvalues, and inf the stable rank.
+        weights: (..., N), not negative.
+
+    Returns:
+        (...), one value per set.
+
+    Example:
+        >>> effective_rank(torch.eye(3)), effective_rank(torch.ones(3, 3))
+        (tensor(3.), tensor(1.))
+    """
+    alpha, result = as_alpha(alpha), result_dtype(points := as_points("x", x))
+    points = points.to(widest_float(x.device))
+    if weights is not None:
+        weights = as_weights("weights", weights, points)
+        batch_shape({"x": points.shape[:-2], "weights": weights.shape[:-1]})
+        present = weights > 0
+        points = points * (weights.where(present, 1).sqrt() * present)[..., None]
+    size = points.detach().abs().amax((-2, -1))
+    is_zero = size == 0
+    points = points / size.masked_fill(is_zero, 1)[..., None, None]
+    points = points if points.shape[-2] < points.shape[-1] else points.mT
+    if alpha != 2:
+        check_matrix_size(points.shape[:-2], points.shape[-2])
+    with without_autocast(points):
+        matrix = (points @ points.mT).masked_fill(is_zero[..., None, None], 1)
+    if alpha == 2:
+        rank = matrix.diagonal(0, -2, -1).sum(-1).square() / matrix.square().sum((-2, -1))
+    else:
+        rank = spectral_entropy(matrix, alpha, Precision(matrix.dtype, result)).exp()
+    return rank.masked_fill(is_zero, 0).to(result)
+
+
+def _centred(points: Tensor, weights: Tensor | None) -> Tensor:
+    """A median goes first, which leaves a constant feature at exactly 0."""
+    points = points - robust_centre(points)
+    if weights is None:
+        return points - points.mean(-2, keepdim=True)
+    return points - weights[..., None, :] @ points
