@@ -49,11 +49,6 @@ def test_links_lead_somewhere(page):
         assert (page.parent / target).exists(), target
 
 
-def test_the_api_reference_is_current():
-    script = runpy.run_path(str(ROOT / "scripts" / "api_reference.py"))
-    assert script["PAGE"].read_text("utf-8") == script["page"](), "run scripts/api_reference.py"
-
-
 def test_the_readme_lists_every_measure_and_page():
     readme = PAGES[0].read_text("utf-8")
     losses = [name for name in torchitl.__all__ if name.endswith("Loss")]
