@@ -9,7 +9,6 @@ from unittest import mock
 import torch
 
 import torchitl
-from torchitl._core import threads as _threads
 from torchitl._core import thresholds
 
 
@@ -23,13 +22,17 @@ class Path:
     patches: dict = field(default_factory=dict)
     threads: int = 1
     device: str = "cpu"
+    unserved: tuple[str, ...] = ()  # the measures that never take it, by the start of their ids
+
+    def serves(self, measure):
+        return measure.kernel_sum and not str(measure).startswith(self.unserved)
 
     @contextlib.contextmanager
     def forced(self):
         """Yields a mock that records the witness's calls."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(torchitl.use_backend(self.backend))
-            stack.enter_context(mock.patch.object(_threads, "MIN_NANOSECONDS_PER_THREAD", 1e-3))
+            stack.enter_context(mock.patch.object(thresholds, "MIN_NANOSECONDS_PER_THREAD", 1e-3))
             for name, value in self.thresholds.items():
                 stack.enter_context(mock.patch.object(thresholds, name, value))
             for target, value in self.patches.items():
@@ -52,17 +55,20 @@ _SERIES = {
 }
 _IN_TORCH = {"NUMPY_MAX_ELEMENTS": 0}
 _SMALL_TILES = {f"{_CPU}.tiles.tile_size": lambda dimensions: 32}
-_ONE_PASS = {f"{_CPU}.two_pass.log_fields.TwoPass.log_fields": lambda self, wanted: None}
-# The fast forms of MMD and HSIC decline where the series pays, which leaves them to the sums.
+_NO_TWO_PASS = {f"{_CPU}.two_pass.log_fields.TwoPass.log_fields": lambda self, wanted: None}
+# These fast forms decline where the series pays, which leaves them to the sums.
 _BY_SUMS = {f"{_CPU}.{name}.series_pays": lambda *_: True for name in ("mmd", "hsic")}
+_TWO_PASS = f"{_CPU}.two_pass.fields.add_fields"
+# These need no gradient by columns, and share no distances.
+_TOTALS = ("information_pot", "quadratic_entropy", "mee_loss", "correntropy", "matrix", "mmd")
 
 PATHS = [
     Path(
         "tiled",
         "torch",
-        (1, 3),
-        "torchitl.kernels.torch.tiled.Differences",
-        {
+        dimensions=(1, 3),
+        witness="torchitl.kernels.torch.tiled.Differences",
+        thresholds={
             "LINE_MIN_PARTNERS": _on_all_devices(math.inf),
             "MATMUL_MIN_DIMENSIONS": math.inf,
             "TILE_ELEMENTS": _on_all_devices(5000),
@@ -71,57 +77,70 @@ PATHS = [
     Path(
         "matmul",
         "torch",
-        (2, 19),
-        "torchitl.kernels.torch.products._squared_norms",
-        {
+        dimensions=(2, 19),
+        witness="torchitl.kernels.torch.products._squared_norms",
+        thresholds={
             "MATMUL_MIN_DIMENSIONS": 1,
             "MATMUL_MIN_ELEMENTS": _on_all_devices(0),
             "TILE_ELEMENTS": _on_all_devices(2000),
         },
     ),
     Path(
-        "fused",
+        "direct",
         "numba",
-        (1, 3, 19),
-        f"{_CPU}.direct.fused.add_moments",
-        _NO_SERIES,
-        _ONE_PASS | _BY_SUMS,
+        dimensions=(1, 3, 19),
+        witness=f"{_CPU}.direct.sums.add_moments",
+        thresholds=_NO_SERIES,
+        patches=_NO_TWO_PASS | _BY_SUMS,
     ),
     Path(
-        "fused-threads",
+        "direct-threads",
         "numba",
-        (2,),
-        f"{_CPU}.schedule.thread_map",
-        _NO_SERIES | _IN_TORCH,
-        _SMALL_TILES | _ONE_PASS,
-        3,
+        dimensions=(2,),
+        witness=f"{_CPU}.schedule.thread_map",
+        thresholds=_NO_SERIES | _IN_TORCH,
+        patches=_SMALL_TILES | _NO_TWO_PASS,
+        threads=3,
     ),
-    # The two-pass path serves only some sums. `test_two_pass.py` sees that it does.
-    Path("two-pass", "numba", (1, 3, 19), f"{_CPU}.schedule.sweep", _NO_SERIES),
+    Path(
+        "two-pass",
+        "numba",
+        dimensions=(1, 3, 19),
+        witness=_TWO_PASS,
+        thresholds=_NO_SERIES,
+        unserved=_TOTALS,
+    ),
     Path(
         "two-pass-threads",
         "numba",
-        (2,),
-        f"{_CPU}.schedule.thread_map",
-        _NO_SERIES | {"KEEP_MIN_DIMENSIONS": 0},
-        _SMALL_TILES,
-        3,
+        dimensions=(2,),
+        witness=_TWO_PASS,
+        thresholds=_NO_SERIES | {"KEEP_MIN_DIMENSIONS": 0},
+        patches=_SMALL_TILES,
+        threads=3,
+        unserved=_TOTALS,
     ),
     Path(
         "skipping",
         "numba",
-        (1, 3),
-        f"{_CPU}.tiles.tiles_in_reach",
-        _NO_SERIES | {"SKIP_TILES_MIN_PAIRS": 0},
-        _SMALL_TILES | _BY_SUMS | {f"{_CPU}.tiles._MIN_SHARE_OUT_OF_REACH": -1},
+        dimensions=(1, 3),
+        witness=f"{_CPU}.tiles.tiles_in_reach",
+        thresholds=_NO_SERIES | {"SKIP_TILES_MIN_PAIRS": 0, "SKIP_TILES_MIN_FRACTION": -1},
+        patches=_SMALL_TILES | _BY_SUMS,
     ),
-    Path("series", "numba", (1, 2), f"{_CPU}.series.grid.overlap", _SERIES),
+    Path(
+        "series",
+        "numba",
+        dimensions=(1, 2),
+        witness=f"{_CPU}.series.grid.overlap",
+        thresholds=_SERIES,
+    ),
     Path(
         "series-threads",
         "numba",
-        (1,),
-        f"{_CPU}.series.grid.overlap",
-        _SERIES | _IN_TORCH,
+        dimensions=(1,),
+        witness=f"{_CPU}.series.grid.overlap",
+        thresholds=_SERIES | _IN_TORCH,
         threads=2,
     ),
 ]

@@ -5,19 +5,29 @@ import math
 import pytest
 import torch
 
-from tests.contract.checks import assert_matches_reference, assert_near, converted, differentiable
+from tests.contract.checks import (
+    TOLERANCE,
+    assert_matches_reference,
+    assert_near,
+    converted,
+    differentiable,
+)
 
 
 def test_plain_samples(measure, path, dtype):
     for dimensions in path.dimensions:
         assert_matches_reference(measure, measure.arguments(dimensions), dtype, path.device)
+    if not path.calls.called:  # a fast form took the plain call
+        arguments = measure.arguments(path.dimensions[0], weighted=True)
+        assert_matches_reference(measure, arguments, dtype, path.device)
     assert path.calls.called or not measure.kernel_sum
 
 
 def test_value_without_gradient(measure, path, dtype):
     arguments = measure.arguments(path.dimensions[-1], weighted=True)
     value = measure(**converted(arguments, dtype, path.device))
-    assert_near(value, measure.reference(**arguments), 1e-5, measure.size_of_terms(arguments))
+    expected, terms = measure.reference(**arguments), measure.size_of_terms(arguments)
+    assert_near(value, expected, TOLERANCE[dtype], terms)
 
 
 def test_batches_weights_and_learnable_widths(measure, path, dtype):
@@ -97,14 +107,14 @@ def test_many_dimensions(measure, path, dimensions, sigma):
     assert_matches_reference(measure, arguments, torch.float32, path.device)
 
 
-@pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
-def test_a_sample_that_is_not_finite_spoils_only_its_set(measure, path, poison):
+@pytest.mark.parametrize("spoiler", [math.nan, math.inf, -math.inf])
+def test_a_sample_that_is_not_finite_spoils_only_its_set(measure, path, spoiler):
     for name in measure.samples:
         for sigma in (0.7, "silverman", "robust_rms"):
             arguments = measure.arguments(path.dimensions[-1], (3,), sigma, shrink=2)
             arguments = converted(arguments, torch.float32, path.device)
             clean = measure(**arguments)
-            arguments[name][1, 7, 0] = poison
+            arguments[name][1, 7, 0] = spoiler
             spoilt = measure(**arguments)
             assert not (spoilt[1] if measure.per_set else spoilt).isfinite().all()
             if measure.per_set:

@@ -11,7 +11,7 @@ from tests.contract.checks import assert_matches_reference
 from tests.contract.measures import MEASURES
 from torchitl import functional as F
 from torchitl._core import thresholds
-from torchitl.kernels.numba.direct import fused
+from torchitl.kernels.numba.direct import sums
 from torchitl.kernels.numba.two_pass import fields
 
 ONE_CALL = (
@@ -29,11 +29,11 @@ served = pytest.mark.parametrize("measure", [m for m in MEASURES if m.name in ON
 
 @pytest.fixture
 def calls():
-    """Of the forward pass, the backward pass and the fused path."""
+    """Of the forward pass, the backward pass and the direct path."""
     with (
         mock.patch.object(fields, "add_fields", wraps=fields.add_fields) as forward,
         mock.patch.object(fields, "add_gradients", wraps=fields.add_gradients) as backward,
-        mock.patch.object(fused, "add_moments", wraps=fused.add_moments) as moments,
+        mock.patch.object(sums, "add_moments", wraps=sums.add_moments) as moments,
     ):
         yield lambda: (forward.call_count, backward.call_count, moments.call_count)
 
@@ -48,7 +48,7 @@ def test_one_pass_each_way(measure, kept, calls):
 
 
 @pytest.mark.parametrize(("sigma", "expected"), [(0.5, (2, 1, 0)), (0.1, (2, 0, 3))])
-def test_faint_fields_go_to_float64_and_then_to_the_log_domain(sigma, expected, calls):
+def test_tiny_fields_go_to_float64_and_then_to_the_log_domain(sigma, expected, calls):
     (measure,) = (m for m in MEASURES if m.name == "parzen_log_density")
     assert_matches_reference(measure, measure.arguments(64, sigma=sigma), torch.float32)
     assert calls() == expected

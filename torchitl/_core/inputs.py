@@ -89,7 +89,7 @@ def as_floats(*sets: Tensor) -> Sequence[Tensor]:
 
 
 def _exact_difference(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-    """Halves subtract without overflow."""
+    """`left - right` of 64-bit integers, whose high and low halves subtract without overflow."""
     return ((left >> 32) - (right >> 32)).to(dtype) * 2.0**32 + (left % 2**32 - right % 2**32)
 
 

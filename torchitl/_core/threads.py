@@ -14,21 +14,19 @@ from typing import TypeVar
 
 import torch
 
+from torchitl._core import thresholds
 from torchitl._core.private import TORCH_LIBRARY
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 Team = Callable[[Callable[[], None], int], None]  # runs a function on so many threads
 
-# Waking a thread takes tens of microseconds, so it must be given several times that.
-MIN_NANOSECONDS_PER_THREAD = 150_000
-
 _IMPORTED_IN = os.getpid()
 _CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 class _State(threading.local):
-    shared = False  # this thread is doing its share of a `thread_map`
+    busy = False  # this thread is working inside a `thread_map`, and must not start another
 
 
 _state = _State()
@@ -36,8 +34,8 @@ _state = _State()
 
 def thread_count(nanoseconds: float) -> int:
     """How many of torch's threads are free, and worth using on a job of about this duration."""
-    affordable = int(nanoseconds / MIN_NANOSECONDS_PER_THREAD)
-    return min(affordable, torch.get_num_threads()) if affordable > 1 and not _state.shared else 1
+    affordable = int(nanoseconds / thresholds.MIN_NANOSECONDS_PER_THREAD)
+    return min(affordable, torch.get_num_threads()) if affordable > 1 and not _state.busy else 1
 
 
 def split(count: int, parts: int) -> list[slice]:
@@ -56,13 +54,13 @@ def thread_map(function: Callable[[Job], Result], jobs: Iterable[Job]) -> list[R
 
     def work() -> None:
         try:
-            _state.shared = True
+            _state.busy = True
             for index, job in queue:
                 results[index] = function(job)
         except BaseException as failure:  # Ctrl-C too, which a C caller would swallow
             failures.append(failure)
         finally:
-            _state.shared = False
+            _state.busy = False
 
     _team(os.getpid())(work, len(pending))
     if failures:
@@ -72,9 +70,11 @@ def thread_map(function: Callable[[Job], Result], jobs: Iterable[Job]) -> list[R
 
 @functools.cache
 def _team(process: int) -> Team:
-    """Torch's OpenMP threads spin for milliseconds after each operation, and would take a third of
-    the cores from threads of our own. So they do our work, where they can be reached: a forked
-    child has lost them."""
+    """Torch's own OpenMP threads where they can be reached, and otherwise a pool.
+
+    Torch's threads spin for milliseconds after each operation, so they would take a third of the
+    cores from a pool. A forked child has lost them.
+    """
     parallel = getattr(ctypes.CDLL(TORCH_LIBRARY), "GOMP_parallel", None)
     if parallel and process == _IMPORTED_IN and not multiprocessing.parent_process():
         return lambda work, threads: parallel(_CALLBACK(lambda _: work()), None, threads, 0)

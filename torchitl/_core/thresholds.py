@@ -10,13 +10,19 @@ have not been measured.
 SERIES_MIN_PARTNERS = {1: 170, 2: 450}
 # It needs this many times as many where float32 differences race its fine grid.
 FINE_GRID_HANDICAP = {1: 1.6, 2: 3.5}
-# And this share, for the totals of a batch of scalar sets, which take one call together.
+# And this fraction, for the totals of a batch of scalar sets, which take one call together.
 BATCH_ADVANTAGE = 0.5
 # It gives up when the points are so scattered that it has fewer than this many per grid cell.
 SERIES_MIN_POINTS_PER_CELL = {1: 4, 2: 32}
+# Small sets share one grid up to this many coordinates, at which it still fits the L2 cache.
+COORDINATES_PER_GRID = 2**15
+# On a line, the points between two nodes spread as one from this many on. It is compiled in.
+CROWDED_POINTS_PER_GAP = 8
 
 # From this many pairs on, it pays to order the points in space and skip tiles that are far apart.
 SKIP_TILES_MIN_PAIRS = 2**27
+# That takes at least this fraction of the pairs to be out of each other's reach.
+SKIP_TILES_MIN_FRACTION = 0.6
 # In the log domain and up to two dimensions, it pays from so many times fewer.
 LOG_DOMAIN_ADVANTAGE = 32
 
@@ -24,6 +30,9 @@ LOG_DOMAIN_ADVANTAGE = 32
 # this many pairs, which bounds its memory.
 KEEP_MIN_DIMENSIONS = 12
 KEEP_MAX_PAIRS = 2**25
+
+# Waking a thread takes tens of microseconds, so it must be given several times that.
+MIN_NANOSECONDS_PER_THREAD = 150_000
 
 # The torch back end uses a matrix product from this dimension and this many pair coordinates on.
 MATMUL_MIN_DIMENSIONS = 8

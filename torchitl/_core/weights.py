@@ -1,4 +1,4 @@
-"""From the weights that users pass in to shares that sum to 1."""
+"""From the weights that users pass in to weights that sum to 1."""
 
 import math
 
@@ -13,8 +13,8 @@ from torchitl._core.inputs import check_device, check_tensor, result_dtype
 # NaN, so it is capped.
 MAX_FLOAT32_GRADIENT = 1e36
 
-# Gradients divide by a product of two shares. Smaller ones need float64, or else count as 0.
-_LEAST_SHARE = {torch.float32: 1e-15, torch.float64: 1e-140}
+# Gradients divide by a product of two weights. Smaller ones need float64, or else count as 0.
+_LEAST_WEIGHT = {torch.float32: 1e-15, torch.float64: 1e-140}
 
 
 def as_weights(name: str, weights: Tensor, points: Tensor) -> Tensor:
@@ -31,7 +31,7 @@ def as_weights(name: str, weights: Tensor, points: Tensor) -> Tensor:
         total = weights.sum(-1, keepdim=True)
         valid = (weights.amin(-1, keepdim=True) >= 0) & (total > 0) & (total < math.inf)
         return _without_tiny(weights / total.where(valid, math.nan), dtype)
-    if _checked_least_share(name, weights) >= _LEAST_SHARE[dtype]:
+    if _checked_least(name, weights) >= _LEAST_WEIGHT[dtype]:
         return (weights / weights.sum(-1, keepdim=True)).to(dtype)
     wide = weights.double()
     if wide.requires_grad and weights.dtype == torch.float32:
@@ -39,8 +39,8 @@ def as_weights(name: str, weights: Tensor, points: Tensor) -> Tensor:
     return _without_tiny(wide / wide.sum(-1, keepdim=True), torch.float64)
 
 
-def _checked_least_share(name: str, weights: Tensor) -> float:
-    """A lower bound of the positive weights, of their shares, and of 1 over their total."""
+def _checked_least(name: str, weights: Tensor) -> float:
+    """A lower bound of the positive weights, raw or normalised, and of 1 over their total."""
     values = to_numpy(weights)
     least, total = float(values.min()), float(values.max()) * values.shape[-1]
     if not (least >= 0 and total < math.inf and (least or values.any(-1).all())):
@@ -52,8 +52,8 @@ def _checked_least_share(name: str, weights: Tensor) -> float:
     return min(least, 1) / max(total, 1)
 
 
-def _without_tiny(shares: Tensor, dtype: torch.dtype) -> Tensor:
-    return (shares * ((shares >= _LEAST_SHARE[dtype]) | (shares == 0))).to(dtype)
+def _without_tiny(weights: Tensor, dtype: torch.dtype) -> Tensor:
+    return (weights * ((weights >= _LEAST_WEIGHT[dtype]) | (weights == 0))).to(dtype)
 
 
 def _cap_gradient(gradient: Tensor | None) -> Tensor | None:

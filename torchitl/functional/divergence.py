@@ -12,6 +12,7 @@ from torchitl.functional._parzen import times_exp
 from torchitl.functional._samples import in_one_space, one_set, two_sets
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import log_channel_fields
+from torchitl.kernels.cauchy_schwarz import CSDivergence, cauchy_schwarz
 
 
 def cs_divergence(
@@ -43,7 +44,7 @@ def cs_divergence(
         tensor(0.0988)
     """
     p, q = two_sets(x, y, sigma, weights_x, weights_y)
-    return p.result((p.log_potential() + q.log_potential()).sub(p.log_cross_potential(q), alpha=2))
+    return p.result(cauchy_schwarz(CSDivergence(p.points, q.points, p.sigma, p.weights, q.weights)))
 
 
 def euclidean_divergence(

@@ -17,7 +17,7 @@ from typing import NamedTuple
 class Quadrature(NamedTuple):
     window: int  # nodes that a point touches, per dimension
     spacing: float  # h; it balances aliasing, exp(-π²/4h²), against truncation, exp(-window²h²/2)
-    error: float  # of a sum, as a share of the largest node value near its row
+    error: float  # of a sum, as a fraction of the largest node value near its row
 
     @property
     def normaliser(self) -> float:
@@ -28,9 +28,9 @@ COARSE = Quadrature(16, 0.37, 5e-8)
 FINE = Quadrature(32, 0.26, 4e-15)
 
 # The errors are absolute. The coarse rule is enough for float32 only if the first moments (in
-# norm) and the second (in total) are at least these shares of the zeroth.
+# norm) and the second (in total) are at least these fractions of the zeroth.
 COARSE_MIN_FIRST = 0.015
 COARSE_MIN_SECOND = 0.06
 
-# The share by which a sum whose logarithm is taken may be off, by the size of its number.
+# The relative error allowed in a sum whose logarithm is taken, by bytes per number.
 TOLERANCE = {4: 2e-6, 8: 1e-11}

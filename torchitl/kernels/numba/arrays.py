@@ -30,8 +30,8 @@ class Job(NamedTuple):
     sigma: Array  # (B, 1) or (B, d), float64
     weights: Array | None = None  # (B, M)
     leave_one_out: bool = False
-    shifts: Array | None = None  # (B, N), float64
-    offsets: Array | None = None  # (B, M), float64
+    shifts: Array | None = None  # (B, N), float64: subtracted from each row's exponents
+    offsets: Array | None = None  # (B, M), float64: added to each column's
     skip: Array | None = None  # (B, N): the column that each row leaves out, or -1
 
     @property
@@ -55,7 +55,7 @@ class Job(NamedTuple):
 
     @property
     def mass(self) -> int:
-        """The sum of a set's weights, where logarithms are wanted."""
+        """The sum of a set's weights, which add up to 1 wherever a logarithm is wanted."""
         return self.columns.shape[1] if self.weights is None else 1
 
     def weights_where(self, kept: Array) -> Array:

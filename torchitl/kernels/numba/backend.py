@@ -3,6 +3,7 @@
 import torch
 
 from torchitl.kernels.hsic import HSIC
+from torchitl.kernels.cauchy_schwarz import CSDivergence
 from torchitl.kernels.interface import Backend
 from torchitl.kernels.log_sum import LogSum
 from torchitl.kernels.mee import MEE
@@ -10,6 +11,7 @@ from torchitl.kernels.mmd import MMD
 from torchitl.kernels.numba import fast_forms, mee
 from torchitl.kernels.numba.hsic import hsic
 from torchitl.kernels.numba.mmd import mmd
+from torchitl.kernels.numba.cauchy_schwarz import cauchy_schwarz
 from torchitl.kernels.numba.moments import moments
 from torchitl.kernels.numba.rms_width import rms_width
 from torchitl.kernels.rms_width import RmsWidth
@@ -26,6 +28,7 @@ BACKEND = Backend(
     moments,
     {
         LogSum: fast_forms.log_sum,
+        CSDivergence: cauchy_schwarz,
         SharedFields: fast_forms.shared_fields,
         MEE: mee.loss,
         RmsWidth: rms_width,

@@ -7,10 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchitl._core import thresholds
 from torchitl._core.threads import split, thread_count, thread_map
 from torchitl.kernels.numba.arrays import Array, Job, Sums, as_array, as_widths, of_sets
-from torchitl.kernels.numba.direct.fused import fused_sums
-from torchitl.kernels.numba.direct.log_domain import FAINT, add_lifted_columns, sum_rows_again
+from torchitl.kernels.numba.direct.log_domain import (
+    LEAST_MEAN_TERM,
+    add_offset_columns,
+    sum_rows_again,
+)
+from torchitl.kernels.numba.direct.sums import direct_sums
 from torchitl.kernels.numba.series.series import (
     NANOSECONDS_PER_POINT,
     crowded_points,
@@ -19,8 +24,6 @@ from torchitl.kernels.numba.series.series import (
 )
 from torchitl.kernels.pairs import Moments, Need, Pairs
 from torchitl.kernels.torch import tiled
-
-_COORDINATES_PER_GRID = 2**15
 
 
 def moments(pairs: Pairs, need: Need) -> Moments:
@@ -58,27 +61,27 @@ def array_moments(job: Job, need: Need) -> tuple[Sums, Array | None]:
         if plain.any():
             _sum_fast(job._replace(weights=job.weights_where(plain), offsets=None), sums, need)
         if not plain.all():
-            add_lifted_columns(job, ~plain, sums, need.order)
+            add_offset_columns(job, ~plain, sums, need.order)
         return sums, None
     floor = _sum_fast(job, sums, need)
     if not need.logs:
         return sums, None
     margins = sums.zeroth - floor
-    faint = (margins if need.rows else margins.sum(axis=1, keepdims=True)) < 0
-    if not np.count_nonzero(faint):
+    too_small = (margins if need.rows else margins.sum(axis=1, keepdims=True)) < 0
+    if not np.count_nonzero(too_small):
         return sums, None
-    return sums, sum_rows_again(job, np.broadcast_to(faint, margins.shape), sums, need.order)
+    return sums, sum_rows_again(job, np.broadcast_to(too_small, margins.shape), sums, need.order)
 
 
 def _sum_fast(job: Job, sums: Sums, need: Need) -> Array | float:
-    """Fill the sums, and return the least zeroth moments that are right in their logarithms."""
+    """Fill the sums. Return the least zeroth moments that are exact enough for a logarithm."""
     sets, count, dimensions = job.x.shape
-    if not series_pays(job.extent, need.rows and job.x.itemsize == 4):
+    if not series_pays(job.extent, float32_rows=need.rows and job.x.itemsize == 4):
         return _sum_directly(job, sums)
-    # Small sets share a grid, which spares calls, as long as it stays in the second cache.
-    if sets == 1 or job.x.size <= _COORDINATES_PER_GRID:
+    # Small sets share a grid, which spares calls, as long as it stays in the L2 cache.
+    if sets == 1 or job.x.size <= thresholds.COORDINATES_PER_GRID:
         return _sum_by_series(job, sums, need)
-    groups = split(sets, min(sets, -(-job.x.size // _COORDINATES_PER_GRID)))
+    groups = split(sets, min(sets, -(-job.x.size // thresholds.COORDINATES_PER_GRID)))
     threads = thread_count(sets * count * NANOSECONDS_PER_POINT[dimensions])
     return _sum_groups(job, sums, need, groups, threads if len(groups) >= 2 * threads else 1)
 
@@ -87,21 +90,21 @@ def _sum_groups(job: Job, sums: Sums, need: Need, groups: list[slice], threads: 
     """`_sum_by_series` for each group of sets."""
     floors = np.empty(sums.zeroth.shape if need.logs else (len(job.x), 1))
 
-    def sum_share(share: slice) -> None:
-        for some in groups[share]:
+    def sum_chunk(chunk: slice) -> None:
+        for some in groups[chunk]:
             floors[some] = _sum_by_series(of_sets(job, some), of_sets(sums, some), need)
 
-    thread_map(sum_share, split(len(groups), threads))
+    thread_map(sum_chunk, split(len(groups), threads))
     return floors
 
 
 def _sum_directly(job: Job, sums: Sums) -> float:
-    fused_sums(job, sums)
-    return FAINT[job.x.itemsize] * job.mass
+    direct_sums(job, sums)
+    return LEAST_MEAN_TERM[job.x.itemsize] * job.mass
 
 
 def _sum_by_series(job: Job, sums: Sums, need: Need) -> Array | float:
-    """As `_sum_fast`. Sets that fail together are tried alone."""
+    """As `_sum_fast`. If the sets are too scattered for one grid, each is tried alone."""
     floor = series_sums(job, sums, need)
     if floor is not None:
         return floor
@@ -127,8 +130,8 @@ def _sum_scattered(job: Job, sums: Sums, need: Need) -> Array | float:
             floors[:, at] += (
                 _sum_by_series(part, found, need) if by_series else _sum_directly(part, found)
             )
-            for whole, share in zip(sums, found, strict=True):
-                whole[:, at] += share
+            for whole, some in zip(sums, found, strict=True):
+                whole[:, at] += some
 
     crowd = _part(job, rows, columns)
     add(crowd._replace(y=None) if job.y is None else crowd, rows, by_series=True)

@@ -1,4 +1,4 @@
-"""Into and out of the fused path's layout.
+"""Into and out of the direct path's layout.
 
 A set of points is packed as (block, coordinate, lane), so that one vector load takes one
 coordinate of a block of points. The last block is padded.
@@ -61,10 +61,10 @@ def split_scale(sigma: Array, s: int, dimensions: int) -> Array:
 def pack_points(
     points: Array, s: int, parts: Array, lanes: int, like: Array
 ) -> tuple[Array, float]:
-    """Pack and scale set s. Also return 0, or NaN if it is not finite."""
+    """Pack and scale set s. Also return NaN if it is not finite, and otherwise 0."""
     _, count, dimensions = points.shape
     packed = packed_zeros(count, dimensions, lanes, like)
-    poison = full_row(packed, 0)
+    nan_or_zero = full_row(packed, 0)
     for block in range(len(packed)):
         start, filled = block * lanes, _filled(count, block, lanes)
         squares = dimensions // SQUARE * SQUARE if filled % SQUARE == 0 else 0
@@ -76,15 +76,18 @@ def pack_points(
                 packed[block, k, lane] = points[s, np.uint64(start + lane), k]
             row = load_row(packed, (block, k, 0)) * parts[0, 0, k]
             store(packed, (block, k, 0), row)
-            poison = fma(row, 0, poison)
-    return packed, row_sum(poison)
+            nan_or_zero = fma(row, 0, nan_or_zero)
+    return packed, row_sum(nan_or_zero)
 
 
 @jit_helper
 def add_unpacked(
-    totals: Array, slot: int, parts: Array, power: int, poison: float, s: int, moment: Array
+    totals: Array, slot: int, parts: Array, power: int, nan_or_zero: float, s: int, moment: Array
 ) -> None:
-    """Add the moment of that power, which starts at that slot, to set s, in units of t."""
+    """Add the totals from that slot on to set s of a moment of that power, in units of t.
+
+    `nan_or_zero` comes from `pack_points`, and spoils the results of a set that is not finite.
+    """
     _, count, dimensions = moment.shape
     lanes = totals.shape[2]
     for block in range(len(totals)):
@@ -96,7 +99,7 @@ def add_unpacked(
             )
             for lane in range(0, lanes, FLOAT64_LANES):
                 at = (block, slot + k, lane)
-                store(totals, at, load_row(totals, at) * (unit + poison))
+                store(totals, at, load_row(totals, at) * (unit + nan_or_zero))
             for lane in range(filled if k >= squares else 0):
                 moment[s, np.uint64(start + lane), k] += totals[block, slot + k, lane]
         for lane in range(0, filled, SQUARE):

@@ -1,4 +1,4 @@
-"""A pass over tiles of pairs, shared among threads and cut into calls that Ctrl-C can part."""
+"""A pass over tiles of pairs, shared among threads and cut into short calls for Ctrl-C."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,13 +10,10 @@ from torchitl.kernels.numba import tiles
 from torchitl.kernels.numba.arrays import Array, Extent, of_sets
 
 _NANOSECONDS_PER_CALL = 2e8  # Python sees Ctrl-C only between compiled calls
+_NANOSECONDS_PER_PAIR, _NANOSECONDS_PER_COORDINATE = 0.15, 0.035
 
-# (job, points per tile, list of tiles, *results)
+# It adds some tiles to the results. Its arguments: (job, points per tile, list of tiles, *results).
 Visit = Callable[..., None]
-
-
-def _nanoseconds(pairs: float, dimensions: int) -> float:
-    return pairs * (0.15 + 0.035 * dimensions)
 
 
 def sweep(
@@ -24,6 +21,7 @@ def sweep(
     extent: Extent,
     job: Any,
     results: tuple[Array, ...],
+    *,
     merge: np.ufunc = np.add,
     lists: Iterable[Array] | None = None,
 ) -> None:
@@ -34,13 +32,19 @@ def sweep(
     """
     sets, rows, columns, dimensions, symmetric = extent
     size = tiles.tile_size(dimensions)
-    duration = _nanoseconds(rows * columns / (1 + symmetric), dimensions)
+    per_pair = _NANOSECONDS_PER_PAIR + _NANOSECONDS_PER_COORDINATE * dimensions
+    duration = per_pair * rows * columns / (1 + symmetric)
     threads = thread_count(sets * duration)
     if lists is not None or duration > _NANOSECONDS_PER_CALL or sets < threads:
+        # Each call packs all points, which must stay a small part of it.
+        per_call = int(_NANOSECONDS_PER_CALL / (per_pair * size * size)) + 4 * (
+            (rows + columns) // size
+        )
         for one in split(sets, sets):
             own = tiles.every_tile(extent) if lists is None else lists
+            own = tiles.regrouped(own, threads * per_call)
             own_results = [result[one] for result in results]
-            _share_tiles(visit, extent, of_sets(job, one), own_results, merge, own, threads)
+            _split_tiles(visit, extent, of_sets(job, one), own_results, merge, own, threads)
         return
     listed = tiles.all_tiles(0, -(-rows // size), -(-columns // size), symmetric)
     if threads == 1 and sets * duration < _NANOSECONDS_PER_CALL:
@@ -50,12 +54,12 @@ def sweep(
     def visit_sets(some: slice) -> None:
         visit(of_sets(job, some), size, listed, *(result[some] for result in results))
 
-    shares = split(sets, threads * (1 + int(sets * duration / (threads * _NANOSECONDS_PER_CALL))))
-    for start in range(0, len(shares), threads):
-        thread_map(visit_sets, shares[start : start + threads])
+    chunks = split(sets, threads * (1 + int(sets * duration / (threads * _NANOSECONDS_PER_CALL))))
+    for start in range(0, len(chunks), threads):
+        thread_map(visit_sets, chunks[start : start + threads])
 
 
-def _share_tiles(
+def _split_tiles(
     visit: Visit,
     extent: Extent,
     job: Any,
@@ -64,14 +68,12 @@ def _share_tiles(
     lists: Iterable[Array],
     threads: int,
 ) -> None:
+    """Give each thread a chunk of each list of a single set's tiles."""
     size = tiles.tile_size(extent.dimensions)
     copies = [[result.copy() for result in results] for _ in range(threads - 1)]
-    # Each call packs all points, which must stay a small part of it.
-    packing = (extent.rows + extent.columns) // size
-    length = int(_NANOSECONDS_PER_CALL / _nanoseconds(size * size, extent.dimensions)) + 4 * packing
-    for listed in tiles.regrouped(lists, threads * length):
-        shares = tiles.equal_shares(listed, threads, extent)
-        work = zip(shares, [results, *copies], strict=True)
+    for listed in lists:
+        chunks = tiles.equal_chunks(listed, threads, extent)
+        work = zip(chunks, [results, *copies], strict=True)
         thread_map(lambda each: visit(job, size, each[0], *each[1]), work)
     for copy in copies:
         for result, part in zip(results, copy, strict=True):

@@ -1,4 +1,4 @@
-"""Which tiles of pairs the fused path visits. Where the kernel is narrow, that is few of them."""
+"""Which tiles of pairs the direct path visits. Where the kernel is narrow, that is few of them."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchitl._core import thresholds
 from torchitl.kernels.numba.arrays import Array, Extent, Job
 
-# A pair whose exponent is this far below 0 is skipped, by the size of the result's numbers.
+# A pair whose exponent is this far below 0 is skipped, by the result's bytes per number.
 CUTOFF = {4: 36.0, 8: 64.0}
 _MAX_LISTED = 2**18  # tiles considered at a time, so that no list is quadratic in size
 _TRIAL_PAIRS = 512
-_MIN_SHARE_OUT_OF_REACH = 0.6
 
 
 def tile_size(dimensions: int) -> int:
-    """Points per tile, such that a tile's coordinates and column sums stay in the second cache."""
+    """Points per tile, such that a tile's coordinates and column sums stay in the L2 cache."""
     return 256 if dimensions <= 256 else 128 if dimensions <= 768 else 64
 
 
@@ -33,7 +33,7 @@ def every_tile(extent: Extent) -> Iterator[Array]:
     return (all_tiles(*run, columns, extent.symmetric) for run in row_runs(rows, columns))
 
 
-def equal_shares(listed: Array, parts: int, extent: Extent) -> list[Array]:
+def equal_chunks(listed: Array, parts: int, extent: Extent) -> list[Array]:
     """Runs of about equally many pairs. A tile at an edge or on the diagonal has fewer."""
     size = tile_size(extent.dimensions)
     pairs = ([extent.rows, extent.columns] - size * listed).clip(max=size).prod(axis=1)
@@ -96,13 +96,13 @@ def row_runs(rows: int, columns: int) -> list[tuple[int, int]]:
 def tiles_in_reach(job: Job) -> Iterator[Array]:
     """The tiles that hold a pair whose exponent, with shift and offset, is above the cutoff."""
     size, upper = tile_size(job.x.shape[2]), job.y is None
-    lift: Array | int = 0 if job.offsets is None else per_tile(np.maximum, job.offsets[0], size)
+    offset: Array | int = 0 if job.offsets is None else per_tile(np.maximum, job.offsets[0], size)
     if not upper:
-        lift = np.where(per_tile(np.maximum, job.present[0], size), lift, -np.inf)
-    drop = np.zeros(job.x.shape[1]) if job.shifts is None else job.shifts[0]
-    reach = CUTOFF[job.x.itemsize] - per_tile(np.minimum, drop, size)[:, None]
+        offset = np.where(per_tile(np.maximum, job.present[0], size), offset, -np.inf)
+    shifts = np.zeros(job.x.shape[1]) if job.shifts is None else job.shifts[0]
+    reach = CUTOFF[job.x.itemsize] - per_tile(np.minimum, shifts, size)[:, None]
     for start, least, _ in box_distances(job, size):
-        yield _listed(least <= reach[start : start + len(least)] + lift, start, upper)
+        yield _listed(least <= reach[start : start + len(least)] + offset, start, upper)
 
 
 def tiles_with_nearest(job: Job) -> Iterator[Array]:
@@ -125,7 +125,7 @@ def mostly_out_of_reach(job: Job) -> bool:
     parted |= job.y is not None and ~job.present[0, columns]
     parted |= job.has_few_partners
     return bool(
-        parted.mean() > _MIN_SHARE_OUT_OF_REACH
+        parted.mean() > thresholds.SKIP_TILES_MIN_FRACTION
         and all(np.isfinite(a).all() for a in (x, y, job.sigma))
     )
 

@@ -1,20 +1,23 @@
-"""Rows whose sums are too faint for the fast paths, and the same rows as columns of a gradient."""
+"""Sums so small that they are taken again, relative to their largest term.
+
+In the backward pass those rows come back as columns, each with the offset that undoes its shift.
+"""
 
 import math
 
 import numpy as np
 
 from torchitl.kernels.numba.arrays import Array, Job, Sums, of_sets
-from torchitl.kernels.numba.direct.fused import fused_sums
+from torchitl.kernels.numba.direct.sums import direct_sums
 
-# A mean term below this is summed again in the log domain, by the size of its number. Above it,
+# A mean term below this is summed again in the log domain, by bytes per number. Above it,
 # neither the rounding of a float32 exponent nor a skipped tile shows.
-FAINT = {4: math.exp(-20), 8: math.exp(-36)}
+LEAST_MEAN_TERM = {4: math.exp(-20), 8: math.exp(-36)}
 
 
-def sum_rows_again(job: Job, faint: Array, sums: Sums, order: int) -> Array:
-    """Replace the faint rows' sums by ones relative to their largest term. Return the shifts."""
-    sets, rows = _indices(faint)
+def sum_rows_again(job: Job, chosen: Array, sums: Sums, order: int) -> Array:
+    """Replace the chosen rows' sums by ones relative to their largest term. Return the shifts."""
+    sets, rows = _indices(chosen)
     some = of_sets(job, sets[:, 0])
     some = some._replace(
         x=job.x[sets, rows],
@@ -22,29 +25,29 @@ def sum_rows_again(job: Job, faint: Array, sums: Sums, order: int) -> Array:
         shifts=np.empty(rows.shape),
         skip=rows if job.leave_one_out else None,
     )
-    again, shifts = Sums.zeros(some, order), np.zeros(faint.shape)
-    fused_sums(some, again)
+    again, shifts = Sums.zeros(some, order), np.zeros(chosen.shape)
+    direct_sums(some, again)
     for whole, part in zip((*sums, shifts), (*again, some.shifts), strict=True):
         whole[sets, rows] = part
     return shifts
 
 
-def add_lifted_columns(job: Job, lifted: Array, sums: Sums, order: int) -> None:
-    """Add the terms of the columns that have an offset."""
+def add_offset_columns(job: Job, chosen: Array, sums: Sums, order: int) -> None:
+    """Add the terms of the chosen columns, which are those with an offset."""
     assert job.offsets is not None
-    sets, columns = _indices(lifted)
+    sets, columns = _indices(chosen)
     skip = None
     if job.leave_one_out:
         skip = np.full((len(sets), job.x.shape[1]), -1)
         np.put_along_axis(skip, columns, np.arange(columns.shape[1]), axis=1)
     some = of_sets(job, sets[:, 0])._replace(
         y=job.columns[sets, columns],
-        weights=job.weights_where(lifted)[sets, columns],
+        weights=job.weights_where(chosen)[sets, columns],
         offsets=job.offsets[sets, columns],
         skip=skip,
     )
     rest = Sums.zeros(some, order)
-    fused_sums(some, rest)
+    direct_sums(some, rest)
     for whole, part in zip(sums, rest, strict=True):
         whole[sets[:, 0]] += part
 

@@ -1,8 +1,10 @@
-"""The inner loops of the fused path, on packed points.
+"""The inner loops of the direct path, on packed points.
 
-A strip is `ROWS` rows against one tile of columns, as (block, row, lane). It stays in the first
+A strip is `ROWS` rows against one tile of columns, as (block, row, lane). It stays in the L1
 cache while it turns from squared distances into kernel values and then into moments.
-Arguments that are None are compiled away.
+`totals` holds the rows' sums in float64, packed like points, with one slot for the zeroth moment
+and then one for each coordinate of the others. A `mirror` holds the same for the columns of one
+tile, in the working precision. Arguments that are None are compiled away.
 """
 
 import math
@@ -36,7 +38,7 @@ from torchitl.kernels.numba.simd.lanes import ROWS
 from torchitl.kernels.pairs import MAX_EXPONENT
 
 LOG2_E = math.log2(math.e)
-_COORDINATES_PER_SUM = 64  # a longer float32 sum rounds too much, and leaves the first cache
+_COORDINATES_PER_SUM = 64  # a longer float32 sum rounds too much, and leaves the L1 cache
 
 # The block and lane of the first row, and the first and the end block of columns.
 Place = tuple[int, int, int, int]
@@ -58,14 +60,14 @@ def rows_of(tiles: Array, tile: int, size: int, count: int) -> range:
 
 @jit_helper
 def place_of(i: int, lanes: int, start: int, end: int, symmetric: bool) -> Place:
-    """Of the strip from row i in a tile. A symmetric sum has no blocks left of the diagonal."""
+    """Where the strip from row i lies. A symmetric sum has no blocks left of the diagonal."""
     block = i // lanes
     return block, i % lanes, block if symmetric and block > start else start, end
 
 
 @jit_optional
 def given(flag: bool | None, value: Array) -> Array:
-    """The value, or None with the flag."""
+    """The value, or None if the flag is None."""
     return value
 
 
@@ -112,6 +114,14 @@ def drop_absent(columns: int, skip: Array | None, at: Place, strip: Array) -> No
 
 
 @jit_helper
+def drop_rows_from(row: int, at: Place, strip: Array) -> None:
+    """Likewise the rows that are padding, which would otherwise count for the columns."""
+    beyond = (row - 1) - row_numbers(strip)
+    for j in range(at[3] - at[2]):
+        store(strip, (j, 0, 0), infinite_where_negative(beyond, load_block(strip, (j, 0, 0))))
+
+
+@jit_helper
 def keep_nearest(barrier: Array, at: Place, strip: Array, nearest: Array) -> None:
     """Lower `nearest` to each row's least squared distance plus the column's `barrier`."""
     block, lane, first, end = at
@@ -136,8 +146,8 @@ def add_zeroth(
 ) -> None:
     """Turn the strip into weighted kernel values, and add them up; if `radial`, also times |t|².
 
-    With a `mirror`, each pair also counts for its column. If the rows' weights matter there, the
-    values that carry them go to the second half of the strip.
+    With a `mirror`, each pair also counts for its column, where it carries the row's weight.
+    Those values go to the second half of the strip.
     """
     block, lane, first, end = at
     total = spread = full_block(strip, 0)
@@ -172,7 +182,7 @@ def add_zeroth(
 
 @jit_helper
 def finite(squared: Array) -> Array:
-    """It may meet a kernel of 0."""
+    """A dropped pair is infinitely far away, and that times its kernel of 0 would be NaN."""
     return minimum(squared, 1e38)
 
 

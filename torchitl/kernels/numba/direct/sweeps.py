@@ -1,6 +1,6 @@
 """Compiled passes over a list of (row tile, column tile), for every set of a batch.
 
-`like` is an array of the working precision. Arguments that are None are compiled away.
+`like` is an empty array of the working precision. Arguments that are None are compiled away.
 """
 
 import numpy as np
@@ -29,7 +29,7 @@ def add_moments(
     shifts: Array | None,
     offsets: Array | None,
     skip: Array | None,
-    symmetric: bool | None,
+    mirrored: bool | None,
     stretched: bool | None,
     radial: bool | None,
     squared: bool | None,
@@ -39,34 +39,40 @@ def add_moments(
     zeroth: Array,
     first: Array,
     second: Array,
+    first_of_y: Array | None,
 ) -> None:
-    """Add to the moments, with `zeroth` as (B, N, 1). If `symmetric`, visit only i < j.
+    """Add to the moments, with `zeroth` as (B, N, 1). Without y, visit only i < j.
 
+    If `mirrored`, each pair also counts for its column: in the same moments without y, and
+    otherwise in `first_of_y`, which takes no weights. If `stretched`, σ varies by coordinate.
     The second moment is wanted as one sum if `radial`, and for each coordinate if `squared`.
     """
     sets, count, dimensions = x.shape
     lanes, slots = lanes_of(like), 1 + first.shape[2] + second.shape[2]
     strip = aligned_zeros((2 * size // lanes, ROWS, lanes), like)
-    mirror = given(symmetric, aligned_zeros((size // lanes, slots, lanes), like))
+    mirror = given(mirrored, aligned_zeros((size // lanes, slots, lanes), like))
     for s in range(sets):
         parts = split_scale(sigma, s, dimensions)
-        rows, poison = pack_points(x, s, parts, lanes, like)
-        columns, other_poison = (
-            (rows, poison) if y is None else pack_points(y, s, parts, lanes, like)
-        )
+        rows, nan_of_x = pack_points(x, s, parts, lanes, like)
+        columns, nan_of_y = (rows, nan_of_x) if y is None else pack_points(y, s, parts, lanes, like)
         totals = packed_zeros(count, slots, lanes, sigma)
+        column_totals = (
+            totals if first_of_y is None else packed_zeros(first_of_y.shape[1], slots, lanes, sigma)
+        )
         _sum_tiles(
-            rows, columns, (count, count if y is None else y.shape[1]),
+            rows, columns, (count, count if y is None else y.shape[1]), y is None,
             parts[0, 1, 0] if stretched is None else 1.0, given(stretched, parts),
             pack_values(weights, s, lanes, like),
             pack_values(shifts, s, lanes, like),
             pack_values(offsets, s, lanes, like),
             pack_values(skip, s, lanes, like),
-            radial, squared, tiles, strip, mirror, totals,
+            radial, squared, tiles, strip, mirror, totals, column_totals,
         )  # fmt: skip
         for power, moment in enumerate((zeroth, first, second)):
             slot = 1 + (power - 1) * dimensions if power else 0
-            add_unpacked(totals, slot, parts, power, poison + other_poison, s, moment)
+            add_unpacked(totals, slot, parts, power, nan_of_x + nan_of_y, s, moment)
+        if first_of_y is not None:
+            add_unpacked(column_totals, 1, parts, 1, nan_of_x + nan_of_y, s, first_of_y)
 
 
 @jit_helper
@@ -74,6 +80,7 @@ def _sum_tiles(
     x: Array,
     y: Array,
     counts: tuple[int, int],
+    symmetric: bool,
     rate: float,
     stretch: Array | None,
     weights: Array | None,
@@ -86,16 +93,19 @@ def _sum_tiles(
     strip: Array,
     mirror: Array | None,
     totals: Array,
+    column_totals: Array,
 ) -> None:
     lanes, blocks = lanes_of(strip), len(strip) // 2
     for tile in range(len(tiles)):
         start, end = columns_of(tiles, tile, blocks, y)
         for i in rows_of(tiles, tile, blocks * lanes, counts[0]):
-            at = place_of(i, lanes, start, end, mirror is not None)
+            at = place_of(i, lanes, start, end, symmetric)
             strips.squared_distances(x, y, stretch, at, strip)
             strips.drop_absent(counts[1], skip, at, strip)
-            if mirror is not None and at[0] == at[2]:
+            if symmetric and at[0] == at[2]:
                 strips.drop_diagonal_and_below(at, strip)
+            if mirror is not None and not symmetric and i + ROWS > counts[0]:
+                strips.drop_rows_from(counts[0] - i, at, strip)
             strips.add_zeroth(
                 rate, weights, shifts, offsets, radial, at, strip, totals, mirror, start
             )
@@ -104,7 +114,7 @@ def _sum_tiles(
             if squared is not None:
                 strips.add_moment(x, y, weights, squared, at, strip, totals, mirror, start)
         if mirror is not None:
-            strips.flush(mirror, start, end, x.shape[1], totals)
+            strips.flush(mirror, start, end, x.shape[1], column_totals)
 
 
 @jit

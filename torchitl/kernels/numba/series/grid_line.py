@@ -8,13 +8,12 @@ one polynomial.
 import numpy as np
 
 from torchitl._core.jit import jit_helper, jit_reordered
+from torchitl._core.thresholds import CROWDED_POINTS_PER_GAP
 from torchitl.kernels.numba.arrays import Array
 from torchitl.kernels.numba.series.grid import factors_at, window
 from torchitl.kernels.numba.simd.lane_math import fma, full_row, row_sum
 from torchitl.kernels.numba.simd.lane_memory import add_row, aligned_zeros, load_row
 from torchitl.kernels.numba.simd.lanes import FLOAT64_LANES
-
-_MIN_POINTS_PER_GAP = 8
 
 
 @jit_reordered
@@ -100,7 +99,7 @@ def gather(
 def _rank_crowded(cells: Array, count: int, gaps: int) -> tuple[Array, int]:
     """Number the crowded cells from 1, and give the others 0. A sample of the points tells."""
     ranks, crowded = aligned_zeros((count,), cells), 0
-    for i in range(0, len(cells), _MIN_POINTS_PER_GAP):
+    for i in range(0, len(cells), CROWDED_POINTS_PER_GAP):
         ranks[cells[i]] += 1
     for cell in range(count):
         crowded += ranks[cell] >= gaps

@@ -27,7 +27,10 @@ NANOSECONDS_PER_POINT = {1: 5, 2: 50}  # on the coarse grid, by dimension
 
 
 def series_pays(extent: Extent, float32_rows: bool) -> bool:
-    """Whether the sets are large enough, in few enough dimensions. Rows need the fine grid."""
+    """Whether the sets are large enough, in few enough dimensions.
+
+    `float32_rows` says that each row is wanted by itself, which needs the slower, fine grid.
+    """
     sets, rows, columns, dimensions, symmetric = extent
     if dimensions not in thresholds.SERIES_MIN_PARTNERS:
         return False
@@ -40,7 +43,7 @@ def series_pays(extent: Extent, float32_rows: bool) -> bool:
 
 
 def series_sums(job: Job, sums: Sums, need: Need) -> Array | float | None:
-    """Fill the sums, and return the least zeroth moments that are right in their logarithms.
+    """Fill the sums. Return the least zeroth moments that are exact enough for a logarithm.
 
     Return None if the points are too scattered for a grid, or not finite.
     """
@@ -65,6 +68,7 @@ def crowded_points(job: Job) -> tuple[Array, Array] | None:
 
 
 def _cost(quadrature: Quadrature, dimensions: int) -> int:
+    """Per point, relative to the coarse rule."""
     return int((quadrature.window // COARSE.window) ** dimensions)
 
 
@@ -124,7 +128,7 @@ def _sum_on_grid(job: Job, sums: Sums, quadrature: Quadrature, logs: bool) -> Ar
         loops.spread(*columns, *profile, own_grid)
         return own_grid
 
-    grids = _map_over_shares(threads, spread, (*found.columns, weights))
+    grids = _map_over_chunks(threads, spread, (*found.columns, weights))
     field = grid.overlap(functools.reduce(np.add, grids), found.table, found.keys)
 
     def gather(cells: Array, places: Array, own: Array | None, *moments: Array) -> None:
@@ -136,7 +140,7 @@ def _sum_on_grid(job: Job, sums: Sums, quadrature: Quadrature, logs: bool) -> Ar
     if job.leave_one_out and weights is None:
         own = np.ones(sets * count, job.x.dtype)
     moments = [each.reshape(sets * count, *each.shape[2:]) for each in sums]
-    _map_over_shares(threads, gather, (*found.rows, own, *moments))
+    _map_over_chunks(threads, gather, (*found.rows, own, *moments))
     if not logs:
         return 0.0
     # Columns whose window misses a row's cell leave no trace in it. They add at most error².
@@ -145,15 +149,15 @@ def _sum_on_grid(job: Job, sums: Sums, quadrature: Quadrature, logs: bool) -> Ar
     return floors.take(found.rows[0]).reshape(sets, count)
 
 
-def _map_over_shares(
+def _map_over_chunks(
     threads: int, function: Callable[..., Any], arrays: Sequence[Any]
 ) -> list[Any]:
-    """Give each thread its share of the arrays' points."""
+    """Give each thread a chunk of the arrays' points."""
     if threads == 1:
         return [function(*arrays)]
 
-    def run(share: slice) -> Any:
-        return function(*(None if array is None else array[share] for array in arrays))
+    def run(chunk: slice) -> Any:
+        return function(*(None if array is None else array[chunk] for array in arrays))
 
     return thread_map(run, split(len(arrays[0]), threads))
 
@@ -170,6 +174,7 @@ def _is_resolved(job: Job, sums: Sums, floors: Array | float) -> bool:
 
 @jit_reordered
 def _are_steep(zeroth: Array, first: Array, second: Array) -> bool:
+    """Whether the higher moments are large enough beside the zeroth. See `COARSE_MIN_FIRST`."""
     for s in range(len(zeroth)):
         total = squares = first_squares = second_total = 0.0
         for i in range(zeroth.shape[1]):

@@ -1,8 +1,8 @@
 """The two compiled passes of `fields`, over a list of tiles, for every set of a batch.
 
-y is the columns if `cross`, a second variable if `joint`, and otherwise x again. Weights, shares
-and sums are (B, slot, points), with the points padded to whole blocks. A field's channels are
-consecutive slots. `kept` is empty, or holds the strips' squared distances between the passes.
+y is the columns if `cross`, a second variable if `joint`, and otherwise x again. Weights, sums and
+the gradients by them are (B, slot, points), with the points padded to whole blocks. A field's
+channels are consecutive slots. `kept` is empty, or holds the squared distances between the passes.
 Variable v has `points[v]` as its rows and `points[v + cross]` as its columns.
 """
 
@@ -46,7 +46,7 @@ def add_fields(
     scratch = aligned_zeros((2, size // lanes, ROWS, lanes), x)
     kernels = aligned_zeros((3, size // lanes, ROWS, lanes), x)
     for s in range(len(x)):
-        points, parts, poison = _pack(x, y, sigma_x, sigma_y, s, joint or cross)
+        points, parts, nan_or_zero = _pack(x, y, sigma_x, sigma_y, s, joint or cross)
         for tile in range(len(tiles)):
             start, end = columns_of(tiles, tile, size // lanes, points[1])
             for i in rows_of(tiles, tile, size, x.shape[1]):
@@ -62,7 +62,7 @@ def add_fields(
                         _add_to_columns(kernels[field], weights[s, channel], at, sums[s, slot])
         for slot in range(sums.shape[1]):
             for i in range(sums.shape[2]):
-                sums[s, slot, i] += poison
+                sums[s, slot, i] += nan_or_zero
 
 
 @jit
@@ -75,7 +75,7 @@ def add_gradients(
     kept: Array,
     joint: bool,
     cross: bool,
-    shares: Array,
+    by_fields: Array,
     stretched: bool | None,
     size: int,
     tiles: Array,
@@ -84,7 +84,7 @@ def add_gradients(
     first_y: Array,
     second: Array,
 ) -> None:
-    """From `shares`, the gradient by the fields, add to those results that are not empty.
+    """From the gradient by the fields, add to those results that are not empty.
 
     With c the gradient by a pair's exponent, they are the gradient by the weights, each point's
     `Σ c t`, and each variable's `Σ c |t|²`, (B, 2).
@@ -100,7 +100,7 @@ def add_gradients(
         packed_zeros(size, slots_y * joint, lanes, x),
     )
     for s in range(len(x)):
-        points, parts, poison = _pack(x, y, sigma_x, sigma_y, s, joint or cross)
+        points, parts, nan_or_zero = _pack(x, y, sigma_x, sigma_y, s, joint or cross)
         totals = (
             packed_zeros(x.shape[1], slots_x, lanes, sigma_x),
             packed_zeros(y.shape[1], slots_y, lanes, sigma_x),
@@ -115,12 +115,12 @@ def add_gradients(
                         stretch = given(stretched, parts[v])
                         _measure(points, v, cross, stretch, y.shape[1], at, squared)
                     _exponentiate(squared, _rate(parts[v], stretched), at, v, kernels)
-                for slot in range(shares.shape[1] if by_weights.size else 0):
+                for slot in range(by_fields.shape[1] if by_weights.size else 0):
                     field, channel = divmod(slot, channels)
-                    _add_to_columns(kernels[field], shares[s, slot], at, by_weights[s, channel])
+                    _add_to_columns(kernels[field], by_fields[s, slot], at, by_weights[s, channel])
                     if not cross:
-                        _add_to_rows(kernels[field], shares[s, slot], at, by_weights[s, channel])
-                _weigh(kernels, weights, shares, s, cross, at)
+                        _add_to_rows(kernels[field], by_fields[s, slot], at, by_weights[s, channel])
+                _weigh(kernels, weights, by_fields, s, cross, at)
                 for v in range(1 + joint):
                     rows, columns, terms = points[v], points[v + cross], kernels[v]
                     if second.size:
@@ -136,10 +136,10 @@ def add_gradients(
                 if firsts[v + cross].size:
                     strips.flush(mirrors[v], start, end, points[v].shape[1], totals[v + cross])
         for v in range(2):
-            add_unpacked(totals[v], 1, parts[v], 1, poison, s, firsts[v])
+            add_unpacked(totals[v], 1, parts[v], 1, nan_or_zero, s, firsts[v])
             for block in range(len(totals[v]) if second.size else 0):
                 for lane in range(lanes):
-                    second[s, v] += totals[v][block, 0, lane] * parts[v][0, 1, 0] + poison
+                    second[s, v] += totals[v][block, 0, lane] * parts[v][0, 1, 0] + nan_or_zero
 
 
 @jit_helper
@@ -147,12 +147,12 @@ def _pack(
     x: Array, y: Array, sigma_x: Array, sigma_y: Array, s: int, distinct: bool
 ) -> tuple[Both, Both, float]:
     parts = split_scale(sigma_x, s, x.shape[2]), split_scale(sigma_y, s, y.shape[2])
-    packed, poison = [], 0.0
+    packed, nan_or_zero = [], 0.0
     for v in range(1 + distinct):
-        points, own_poison = pack_points((x, y)[v], s, parts[v], lanes_of(x), x)
+        points, own = pack_points((x, y)[v], s, parts[v], lanes_of(x), x)
         packed.append(points)
-        poison += own_poison
-    return (packed[0], packed[-1]), parts, poison
+        nan_or_zero += own
+    return (packed[0], packed[-1]), parts, nan_or_zero
 
 
 @jit_helper
@@ -201,21 +201,23 @@ def _add_to_columns(strip: Array, values: Array, at: Place, sums: Array) -> None
 
 
 @jit_helper
-def _weigh(kernels: Array, weights: Array, shares: Array, s: int, cross: bool, at: Place) -> None:
+def _weigh(
+    kernels: Array, weights: Array, by_fields: Array, s: int, cross: bool, at: Place
+) -> None:
     """Turn each variable's kernel into the gradient by its exponent, in place. The joint field
     comes last, and adds to both."""
     block, lane, first, end = at
     lanes, channels = lanes_of(kernels), weights.shape[1]
     i = block * lanes + lane
-    for field in range(shares.shape[1] // channels):
+    for field in range(by_fields.shape[1] // channels):
         for j in range(first, end):
             total = full_block(kernels, 0)
             for channel in range(channels):
                 slot = field * channels + channel
                 of_columns = load_row(weights, (s, channel, j * lanes))
-                total = fma(load_column(shares, (s, slot, i)), of_columns, total)
+                total = fma(load_column(by_fields, (s, slot, i)), of_columns, total)
                 if not cross:
-                    of_columns = load_row(shares, (s, slot, j * lanes))
+                    of_columns = load_row(by_fields, (s, slot, j * lanes))
                     total = fma(load_column(weights, (s, channel, i)), of_columns, total)
             total = total * load_block(kernels, (field, j - first, 0, 0))
             if field < 2:

@@ -1,6 +1,6 @@
 """The two-pass path: several fields from one set of distances, and all gradients from one more.
 
-The fused path takes a pass for each field, and another for each gradient by columns.
+The direct path takes a pass for each field, and another for each gradient by columns.
 """
 
 import math
@@ -25,10 +25,10 @@ class Fields(NamedTuple):
     sigma_x: Array  # (B, 1) or (B, d), float64
     sigma_y: Array
     weights: Array  # (B, C, M), padded
-    kept: Array
-    joint: bool
-    cross: bool
-    shares: Array | None = None  # in the backward pass
+    kept: Array  # the squared distances between the passes, or empty
+    joint: bool  # y is a second variable
+    cross: bool  # y is the columns
+    by_fields: Array | None = None  # the gradient by the fields, in the backward pass
 
     @classmethod
     def of(
@@ -69,21 +69,21 @@ class Fields(NamedTuple):
         sums = sums.reshape(sets, fields, channels, -1)[..., :count]
         return sums if self.cross or leave_one_out else sums + self.weights[:, None, :, :count]
 
-    def backward(self, shares: Array, leave_one_out: bool, wanted: Wanted) -> dict[str, Array]:
+    def backward(self, by_fields: Array, leave_one_out: bool, wanted: Wanted) -> dict[str, Array]:
         """From the gradient by the fields, the wanted ones. Rows have no weights here."""
         x, y, sigma_x, sigma_y, weights, *_ = self
-        (sets, fields, channels, _), count = shares.shape, x.shape[1]
+        (sets, fields, channels, _), count = by_fields.shape, x.shape[1]
         padded = np.zeros((sets, fields * channels, self._padded(count)), x.dtype)
-        padded[..., :count] = shares.reshape(sets, fields * channels, -1)
+        padded[..., :count] = by_fields.reshape(sets, fields * channels, -1)
         results = by_weights, first_x, first_y, second = (
             np.zeros(weights.shape if "column_weights" in wanted else (sets, 0, 0)),
             np.zeros(x.shape if "x" in wanted else (sets, 0, 0), x.dtype),
             np.zeros(y.shape if "y" in wanted else (sets, 0, 0), x.dtype),
             np.zeros((sets, 2 if "sigma" in wanted or "sigma_y" in wanted else 0)),
         )
-        schedule.sweep(_add_gradients, self._extent(), self._replace(shares=padded), results)
+        schedule.sweep(_add_gradients, self._extent(), self._replace(by_fields=padded), results)
         if "column_weights" in wanted and not (self.cross or leave_one_out):
-            by_weights[..., :count] += shares.sum(axis=1)
+            by_weights[..., :count] += by_fields.sum(axis=1)
         gradients = {}
         if "x" in wanted:
             gradients["x"] = _by_points(first_x, sigma_x)

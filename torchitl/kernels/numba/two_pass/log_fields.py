@@ -10,12 +10,12 @@ from torchitl._core import thresholds
 from torchitl._core.weights import MAX_FLOAT32_GRADIENT
 from torchitl.kernels.interface import Wanted
 from torchitl.kernels.numba.arrays import Array, Extent, as_array, as_widths
-from torchitl.kernels.numba.direct.log_domain import FAINT
+from torchitl.kernels.numba.direct.log_domain import LEAST_MEAN_TERM
 from torchitl.kernels.numba.series.series import series_pays
 from torchitl.kernels.numba.two_pass.fields import Fields
 
-# No shift is taken, so a sum must stay above this, by the size of its number.
-_LEAST_SUM = {4: FAINT[4], 8: math.exp(-600)}
+# No shift is taken, so a sum must stay above this, by bytes per number.
+_LEAST_SUM = {4: LEAST_MEAN_TERM[4], 8: math.exp(-600)}
 
 
 class TwoPass(NamedTuple):
@@ -50,11 +50,11 @@ class TwoPass(NamedTuple):
             sums = fields = path.forward(leave_one_out)
             if row_weights is not None:
                 sums = (fields * row_weights).sum(-1, keepdims=True)
-            faint = np.count_nonzero(sums < _LEAST_SUM[path.x.itemsize])
-            if not faint:
+            too_small = np.count_nonzero(sums < _LEAST_SUM[path.x.itemsize])
+            if not too_small:
                 break
-            # The fused path would redo only the faint rows, but it takes a pass for each field.
-            if path.x.itemsize == 8 or (sums.size == sets * count and faint < sums.size / 4):
+            # The direct path would redo only those rows, but it takes a pass for each field.
+            if path.x.itemsize == 8 or (sums.size == sets * count and too_small < sums.size / 4):
                 return None
             points = [each.astype(np.float64) for each in points]
 
@@ -86,7 +86,7 @@ class TwoPass(NamedTuple):
             extent = Extent(sets, count, y.shape[-2], dimensions, False)
         if count * extent.columns >= thresholds.SKIP_TILES_MIN_PAIRS:
             return False
-        return not series_pays(extent, row_weights is None and x.itemsize == 4)
+        return not series_pays(extent, float32_rows=row_weights is None and x.itemsize == 4)
 
     def _capped(self, gradient: Any) -> Array:
         limit = MAX_FLOAT32_GRADIENT if self.x.itemsize == 4 else math.inf

@@ -1,60 +1,70 @@
-"""The fused path: every pair's difference is taken in registers, in any dimension."""
+"""The direct path: every pair's difference is taken in registers, in any dimension."""
 
 import numpy as np
 
 from torchitl._core import thresholds
 from torchitl._core.threads import split
 from torchitl.kernels.numba import schedule, tiles
-from torchitl.kernels.numba.arrays import Array, Job, Sums, of_sets
+from torchitl.kernels.numba.arrays import Array, Extent, Job, Sums, of_sets
 from torchitl.kernels.numba.direct.sweeps import add_moments, raise_shifts
 
 _LIKE = {4: np.empty(0, np.float32), 8: np.empty(0, np.float64)}
 
 
-def fused_sums(job: Job, sums: Sums) -> None:
-    """Add to `sums`, which are 0. If the job has `shifts`, fill them with each row's largest
-    exponent, and divide by that term."""
-    pairs = job.x.shape[1] * job.columns.shape[1]
-    if pairs < thresholds.SKIP_TILES_MIN_PAIRS / (
-        thresholds.LOG_DOMAIN_ADVANTAGE if job.has_few_partners else 1
-    ):
-        _sum_tiles(job, sums, ordered=False)
+def direct_sums(job: Job, sums: Sums) -> None:
+    """Fill `sums`, which start at 0.
+
+    If the job has `shifts`, they are filled with each row's largest exponent, and the row's sums
+    are divided by that term.
+    """
+    extent = job.extent
+    advantage = thresholds.LOG_DOMAIN_ADVANTAGE if job.has_few_partners else 1
+    if extent.rows * extent.columns * advantage < thresholds.SKIP_TILES_MIN_PAIRS:
+        _sum_tiles(job, extent, sums, ordered=False)
     else:
         for one in split(len(job.x), len(job.x)):
             own, own_sums = of_sets(job, one), of_sets(sums, one)
             if tiles.mostly_out_of_reach(own):
                 _sum_in_spatial_order(own, own_sums)
             else:
-                _sum_tiles(own, own_sums, ordered=False)
-    if job.y is None and not job.leave_one_out:  # exactly, and after the much smaller terms
+                _sum_tiles(own, own.extent, own_sums, ordered=False)
+    if job.y is None and not job.leave_one_out:  # the diagonal comes last, as it may dwarf the rest
         np.add(sums.zeroth, 1.0 if job.weights is None else job.weights, sums.zeroth)
 
 
-def _sum_tiles(job: Job, sums: Sums, ordered: bool) -> None:
+def _sum_tiles(job: Job, extent: Extent, sums: Sums, ordered: bool) -> None:
     """If the points are `ordered` in space, visit only the tiles that matter."""
-    extent = job.extent
     if job.shifts is not None:
         job.shifts.fill(-np.inf)
         lists = tiles.tiles_with_nearest(job) if ordered else None
-        schedule.sweep(_raise_shifts, extent, job, (job.shifts,), np.maximum, lists)
+        schedule.sweep(_raise_shifts, extent, job, (job.shifts,), merge=np.maximum, lists=lists)
         job.shifts[np.isinf(job.shifts)] = 0
     lists = tiles.tiles_in_reach(job) if ordered else None
-    schedule.sweep(_add_moments, extent, job, sums, np.add, lists)
+    schedule.sweep(add_tiles, extent, job, sums, lists=lists)
 
 
-def _add_moments(
-    job: Job, size: int, listed: Array, zeroth: Array, first: Array, second: Array
+def add_tiles(
+    job: Job,
+    size: int,
+    listed: Array,
+    zeroth: Array,
+    first: Array,
+    second: Array,
+    first_of_y: Array | None = None,
 ) -> None:
+    """A `schedule.Visit`. It leaves out the diagonal. See `add_moments` for `first_of_y`."""
     x, y, sigma, weights, _, shifts, offsets, skip = job
     # A float32 exponent of 100 is uncertain by 1e-5, so the log domain needs float64. So do
     # the indices to skip, which are packed like coordinates.
     like = _LIKE[x.itemsize if shifts is None and offsets is None and skip is None else 8]
     # The compiler knows an argument that is None, but not one that is False.
-    symmetric, stretched = y is None or None, sigma.shape[1] > 1 or None
+    first_of_y = first_of_y if first_of_y is not None and first_of_y.size else None
+    mirrored = y is None or first_of_y is not None or None
+    stretched = sigma.shape[1] > 1 or None
     radial, squared = second.shape[2] == 1 or None, second.shape[2] > 1 or None
     add_moments(
-        x, y, sigma, weights, shifts, offsets, skip, symmetric, stretched, radial, squared,
-        like, size, listed, zeroth[:, :, None], first, second,
+        x, y, sigma, weights, shifts, offsets, skip, mirrored, stretched, radial, squared,
+        like, size, listed, zeroth[:, :, None], first, second, first_of_y,
     )  # fmt: skip
 
 
@@ -73,6 +83,6 @@ def _sum_in_spatial_order(job: Job, sums: Sums) -> None:
         offsets=None if job.offsets is None else job.offsets[:, columns],
         skip=None if job.skip is None else np.append(np.argsort(columns), -1)[job.skip[:, rows]],
     )
-    _sum_tiles(ordered, sums, ordered=True)
+    _sum_tiles(ordered, ordered.extent, sums, ordered=True)
     for result in sums if job.shifts is None else (*sums, job.shifts):
         result[:, rows] = result.copy()
