@@ -25,7 +25,7 @@ def separate_sums():
     "wanted", [["x"], ["y"], ["sigma"], ["x", "y"], ["x", "y", "sigma"]], ids=str
 )
 @pytest.mark.parametrize(
-    ("rows", "columns", "dimensions"), [(1, 9, 1), (77, 45, 19), (261, 530, 3)]
+    ("rows", "columns", "dimensions"), [(1, 9, 1), (77, 45, 19), (261, 530, 3), (700, 400, 1)]
 )
 @pytest.mark.parametrize("stretched", [False, True])
 def test_equals_the_formula(rows, columns, dimensions, wanted, stretched, separate_sums):

@@ -39,6 +39,13 @@ def to_numpy(tensor: Tensor) -> np.ndarray[Any, Any]:
     return tensor.detach().clone(memory_format=torch.contiguous_format).numpy()
 
 
+def numpy_view(tensor: Tensor) -> np.ndarray[Any, Any]:
+    """As `to_numpy` without the copy, for use at once: a later resize may free its memory."""
+    if type(tensor) is not Tensor or tensor.is_neg():  # their memory may not hold their values
+        return to_numpy(tensor)
+    return torch.from_dlpack(torch.to_dlpack(tensor)).numpy()
+
+
 def can_synchronise(tensor: Tensor) -> bool:
     """Whether Python may wait for the values."""
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchitl._core.devices import can_read, to_numpy
+from torchitl._core.devices import can_read, numpy_view
 from torchitl._core.inputs import check_device, check_tensor, result_dtype
 
 # The gradient by a weight of 0, or a tiny one, may pass float32's range. A softmax would make that
@@ -41,7 +41,7 @@ def as_weights(name: str, weights: Tensor, points: Tensor) -> Tensor:
 
 def _checked_least(name: str, weights: Tensor) -> float:
     """A lower bound of the positive weights, raw or normalised, and of 1 over their total."""
-    values = to_numpy(weights)
+    values = numpy_view(weights)
     least, total = float(values.min()), float(values.max()) * values.shape[-1]
     if not (least >= 0 and total < math.inf and (least or values.any(-1).all())):
         raise ValueError(

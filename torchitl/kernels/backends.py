@@ -74,6 +74,12 @@ def serving(name: str, device: torch.device) -> Backend:
     return backend
 
 
+def lacks(name: str, device: torch.device, arguments: type) -> bool:
+    """Whether the back end in use is already known to have no fast form for these arguments."""
+    backend = _serving.get((name, device))
+    return backend is not None and arguments not in backend.fast_forms
+
+
 def can_give_way(name: str, device: torch.device, error: Exception) -> bool:
     """Whether the torch back end should take over after this error."""
     if name != "auto" or isinstance(error, (MemoryError, torch.OutOfMemoryError)):

@@ -63,7 +63,7 @@ class Operation(Generic[Arguments]):
             device = arguments[0].device
             if self.result and (self.portable or backends.may_offer(choice, device, self.name)):
                 value = traced.call(self.name, arguments, choice)
-        else:
+        elif self.portable or not backends.lacks(choice, arguments[0].device, self.arguments):
             tensors, constants, wanted = {}, {}, []
             for name, argument in zip(arguments._fields, arguments, strict=True):
                 # `isinstance` takes several times as long to deny that something is a tensor.
@@ -75,7 +75,7 @@ class Operation(Generic[Arguments]):
                     constants[name] = argument
             if wanted and torch.is_grad_enabled():
                 call = self, choice, wanted, tuple(tensors), constants
-                value = _Node.apply(call, arguments, *tensors.values())
+                value = _apply(call, arguments, *tensors.values())
             elif result := self.compute(arguments, (), choice):
                 value = result[0]
         return self.reference(arguments) if value is None and not optional else value
@@ -133,12 +133,22 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         operation, choice, wanted, names, constants = ctx.call
-        # Unpacking the tensors raises if one was changed in place.
-        arguments = operation.arguments(**constants, **dict(zip(names, ctx.saved_tensors)))  # noqa: B905
-        if needs_plain_torch(grad):
-            gradients = operation.by_reference(arguments, wanted, choice)[1](grad)
-        else:
+        tensors = ctx.saved_tensors  # this raises if one was changed in place
+        plain = needs_plain_torch(grad)
+        if ctx.pullback and not plain:
             # Like autograd's own buffers, the pullback's must not live as long as a kept loss.
             pullback, ctx.pullback = ctx.pullback, None
-            gradients = operation.gradients(arguments, wanted, choice, grad, pullback)
+            try:
+                return None, None, *map(pullback(grad).get, names)
+            except Exception:  # it comes up again below, where the back end can give way
+                pass
+        arguments = operation.arguments(**constants, **dict(zip(names, tensors, strict=True)))
+        if plain:
+            gradients = operation.by_reference(arguments, wanted, choice)[1](grad)
+        else:
+            gradients = operation.gradients(arguments, wanted, choice, grad)
         return None, None, *map(gradients.get, names)
+
+
+# Without `Function.apply`'s own checks, which serve `torch.func` and take 2 µs.
+_apply = super(torch.autograd.Function, _Node).apply  # type: ignore[misc]

@@ -3,9 +3,8 @@
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from torch import Tensor
 
-from torchitl._core.devices import to_numpy
+from torchitl._core.devices import numpy_view, to_numpy
 from torchitl.kernels.pairs import Width
 
 Array = np.ndarray[Any, Any]
@@ -44,11 +43,6 @@ class Job(NamedTuple):
         return Extent(sets, rows, rows if y is None else y.shape[1], dimensions, y is None)
 
     @property
-    def has_few_partners(self) -> bool:
-        """In the log domain, a row on a line or plane feels only the few tiles nearest to it."""
-        return self.x.shape[2] <= 2 and (self.shifts is not None or self.offsets is not None)
-
-    @property
     def present(self) -> Array:
         """Which columns are no padding, (B, M)."""
         return np.ones(self.columns.shape[:2], bool) if self.weights is None else self.weights != 0
@@ -56,7 +50,7 @@ class Job(NamedTuple):
     @property
     def mass(self) -> int:
         """The sum of a set's weights, which add up to 1 wherever a logarithm is wanted."""
-        return self.columns.shape[1] if self.weights is None else 1
+        return (self.x if self.y is None else self.y).shape[1] if self.weights is None else 1
 
     def weights_where(self, kept: Array) -> Array:
         """The columns' weights, with 0 for those that are not kept."""
@@ -86,9 +80,12 @@ def of_sets(arrays: Batched, which: Any) -> Batched:
     return arrays._make(each[which] if isinstance(each, np.ndarray) else each for each in arrays)
 
 
-def as_array(values: Tensor | Array, shape: tuple[int, ...]) -> Array:
-    """A contiguous, writable array. Each other kind would need its own compiled code."""
-    array = values if type(values) is np.ndarray else to_numpy(values)  # type: ignore[arg-type]
+def as_array(values: Any, shape: tuple[int, ...], *, keep: bool = True) -> Array:
+    """A contiguous, writable array, as each other kind would need its own compiled code.
+
+    A tensor is copied, unless the caller promises not to `keep` the array for a backward pass.
+    """
+    array = values if type(values) is np.ndarray else (to_numpy if keep else numpy_view)(values)
     return (array if array.flags.carray else array.copy()).reshape(shape)
 
 
@@ -98,4 +95,4 @@ def as_widths(sigma: Width | Array, sets: int) -> Array:
         widths = np.empty((sets, 1))
         widths.fill(sigma)  # `np.full` takes three times as long
         return widths
-    return as_array(sigma, (sets, -1)).astype(np.float64)
+    return as_array(sigma, (sets, -1), keep=False).astype(np.float64)

@@ -2,16 +2,16 @@
 
 import torch
 
-from torchitl.kernels.hsic import HSIC
 from torchitl.kernels.cauchy_schwarz import CSDivergence
+from torchitl.kernels.hsic import HSIC
 from torchitl.kernels.interface import Backend
 from torchitl.kernels.log_sum import LogSum
 from torchitl.kernels.mee import MEE
 from torchitl.kernels.mmd import MMD
 from torchitl.kernels.numba import fast_forms, mee
+from torchitl.kernels.numba.cauchy_schwarz import cauchy_schwarz
 from torchitl.kernels.numba.hsic import hsic
 from torchitl.kernels.numba.mmd import mmd
-from torchitl.kernels.numba.cauchy_schwarz import cauchy_schwarz
 from torchitl.kernels.numba.moments import moments
 from torchitl.kernels.numba.rms_width import rms_width
 from torchitl.kernels.rms_width import RmsWidth

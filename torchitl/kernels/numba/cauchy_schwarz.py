@@ -1,4 +1,4 @@
-"""A fast form of `kernels.cauchy_schwarz`: value and gradients from one visit to each pair."""
+"""A fast form of `kernels.cauchy_schwarz`, which visits each pair at most once."""
 
 import math
 
@@ -11,38 +11,31 @@ from torchitl._core.jit import jit_helper, jit_reordered
 from torchitl.kernels.cauchy_schwarz import CSDivergence
 from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba import schedule
-from torchitl.kernels.numba.arrays import Array, Extent, Job, Sums, as_array, as_widths
+from torchitl.kernels.numba.arrays import Array, Job, Sums, as_array, as_widths
 from torchitl.kernels.numba.direct.log_domain import LEAST_MEAN_TERM
 from torchitl.kernels.numba.direct.sums import add_tiles
+from torchitl.kernels.numba.moments import array_moments
 from torchitl.kernels.numba.series.series import series_pays
+from torchitl.kernels.pairs import Need
 
 _TRIAL_PAIRS = 16
 
 
 def cauchy_schwarz(arguments: CSDivergence, wanted: Wanted) -> Result | None:
-    """It declines weights, sets that barely overlap, and sizes at which pairs can be skipped."""
+    """It declines weights, and sets that barely overlap."""
     x, y, sigma, weights_x, weights_y = arguments
-    batch, (count, dimensions), others = x.shape[:-2], x.shape[-2:], y.shape[-2]
-    sets, larger = math.prod(batch), max(count, others)
+    batch, sets = x.shape[:-2], math.prod(x.shape[:-2])
     if not sets or weights_x is not None or weights_y is not None:
         return None
-    if larger * larger >= thresholds.SKIP_TILES_MIN_PAIRS:
-        return None
-    if series_pays(Extent(sets, larger, larger, dimensions, symmetric=False), float32_rows=False):
-        return None
-    p, q = as_array(x, (sets, count, dimensions)), as_array(y, (sets, others, dimensions))
+    p = as_array(x, (sets, -1, x.shape[-1]), keep=False)
+    q = as_array(y, (sets, -1, x.shape[-1]), keep=False)
     widths, least = as_widths(sigma, sets), LEAST_MEAN_TERM[p.itemsize]
     if not _seem_to_overlap(p, q, widths, -math.log(least)):
         return None
-
-    order_x, order_y = (2, 2) if "sigma" in wanted else ("x" in wanted, "y" in wanted)
-    jobs = Job(p, None, widths), Job(q, None, widths), Job(p, q, widths)
-    of_x, of_y, between = map(Sums.zeros, jobs, (order_x, order_y, max(order_x, order_y)))
-    pull_on_y = np.zeros(q.shape if "y" in wanted else (sets, 0, 0), q.dtype)
-    schedule.sweep(add_tiles, Extent(sets, count, count, dimensions, True), jobs[0], of_x)
-    schedule.sweep(add_tiles, Extent(sets, others, others, dimensions, True), jobs[1], of_y)
-    extent = Extent(sets, count, others, dimensions, symmetric=False)
-    schedule.sweep(add_tiles, extent, jobs[2], (*between, pull_on_y))
+    found = _sums(Job(p, q, widths), wanted)
+    if found is None:
+        return None
+    of_x, of_y, between, pull_on_y = found
     values, by_sigma = np.empty(sets, p.dtype), np.empty(widths.shape, p.dtype)
     if not _finish(*of_x, *of_y, *between, pull_on_y, widths, least, values, by_sigma):
         return None
@@ -55,6 +48,29 @@ def cauchy_schwarz(arguments: CSDivergence, wanted: Wanted) -> Result | None:
         return gradients
 
     return torch.from_numpy(values.reshape(batch)), pullback
+
+
+def _sums(job: Job, wanted: Wanted) -> tuple[Sums, Sums, Sums, Array] | None:
+    """Within x, within y, and from x to y; and the first moments from y to x, if wanted."""
+    x, y, widths, extent = job.x, job.columns, job.sigma, job.extent
+    order_x, order_y = (2, 2) if "sigma" in wanted else ("x" in wanted, "y" in wanted)
+    pull_on_y = np.zeros(y.shape if "y" in wanted else (len(y), 0, 0), y.dtype)
+    if extent.rows * extent.columns < thresholds.SKIP_TILES_MIN_PAIRS and not series_pays(
+        extent, float32_rows=False
+    ):
+        between = Sums.zeros(job, max(order_x, order_y))
+        schedule.sweep(add_tiles, extent, job, (*between, pull_on_y))
+    else:
+        between, shifts = array_moments(job, Need(order_x, rows=False, logs=True))
+        if shifts is None and "y" in wanted:
+            (_, pull_on_y, _), shifts = array_moments(
+                Job(y, x, widths), Need(1, rows=False, logs=True)
+            )
+        if shifts is not None:
+            return None
+    of_x, _ = array_moments(Job(x, None, widths), Need(order_x, rows=False, logs=False))
+    of_y, _ = array_moments(Job(y, None, widths), Need(order_y, rows=False, logs=False))
+    return of_x, of_y, between, pull_on_y
 
 
 @jit_reordered
@@ -86,8 +102,7 @@ def _finish(
     """
     count, others = zeroth_x.shape[1], zeroth_y.shape[1]
     for s in range(len(values)):
-        xx, yy = _total(zeroth_x[s]) + count, _total(zeroth_y[s]) + others  # with the diagonals
-        xy = _total(zeroth_xy[s])
+        xx, yy, xy = _total(zeroth_x[s]), _total(zeroth_y[s]), _total(zeroth_xy[s])
         if xy < least * count * others:
             return False
         values[s] = math.log(xx / xy * (yy / xy))
@@ -110,6 +125,6 @@ def _total(values: Array) -> float:
 @jit_helper
 def _to_gradient(first: Array, across: Array, own: float, between: float, sigma: Array) -> None:
     for i in range(len(across)):
-        for k in range(first.shape[1]):
+        for k in range(min(first.shape[1], across.shape[1])):
             pull = across[i, k] * (2 / between) - first[i, k] * (2 / own)
             first[i, k] = pull / sigma[k] if len(sigma) > 1 else pull * (1 / sigma[0])

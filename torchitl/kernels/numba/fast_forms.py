@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchitl._core import thresholds
-from torchitl._core.devices import to_numpy
+from torchitl._core.devices import numpy_view, to_numpy
 from torchitl._core.jit import jit_reordered
 from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.log_sum import LogSum, from_moments
@@ -63,7 +63,7 @@ def shared_fields(arguments: SharedFields, wanted: Wanted) -> Result | None:
 def _plain_total(x: Tensor, sigma: float, gradient: bool) -> Result:
     """The commonest sum, of an unweighted set with itself, with the least bookkeeping."""
     shape = x.shape
-    points = as_array(x, (-1, shape[-2], shape[-1]))
+    points = as_array(x, (-1, shape[-2], shape[-1]), keep=False)
     sums, _ = array_moments(Job(points, None, as_widths(sigma, len(points))), TOTAL_NEED[gradient])
     values = np.empty(len(points), points.dtype)
     _finish_plain(sums.zeroth, sums.first.reshape(len(points), -1), sigma, values)
@@ -95,7 +95,7 @@ def _as_arrays(arguments: Any) -> Any:
 def _as_tensors(value: Any, pullback: Callable[[Array], Mapping[str, Array]]) -> Result:
     def on_tensors(grad: Tensor) -> dict[str, Tensor]:
         with np.errstate(all="ignore"):
-            gradients = pullback(to_numpy(grad))
+            gradients = pullback(numpy_view(grad))
         return dict(zip(gradients, map(torch.from_numpy, gradients.values()), strict=True))
 
     return torch.from_numpy(np.asarray(value)), on_tensors

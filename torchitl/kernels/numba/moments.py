@@ -34,12 +34,12 @@ def moments(pairs: Pairs, need: Need) -> Moments:
     if not sets:
         return tiled.moments(pairs, need)
     job = Job(
-        as_array(x, (sets, shape[-2], shape[-1])),
-        None if y is None else as_array(y, (sets, y.shape[-2], shape[-1])),
+        as_array(x, (sets, shape[-2], shape[-1]), keep=False),
+        None if y is None else as_array(y, (sets, y.shape[-2], shape[-1]), keep=False),
         as_widths(sigma, sets),
-        None if weights is None else as_array(weights, (sets, -1)),
+        None if weights is None else as_array(weights, (sets, -1), keep=False),
         leave_one_out,
-        offsets=None if offsets is None else as_array(offsets, (sets, -1)),
+        offsets=None if offsets is None else as_array(offsets, (sets, -1), keep=False),
     )
     sums, shift = array_moments(job, need)
     results: Any = (
@@ -63,6 +63,9 @@ def array_moments(job: Job, need: Need) -> tuple[Sums, Array | None]:
         if not plain.all():
             add_offset_columns(job, ~plain, sums, need.order)
         return sums, None
+    if not need.logs and job.x.shape[2] > 2:
+        direct_sums(job, sums)
+        return sums, None
     floor = _sum_fast(job, sums, need)
     if not need.logs:
         return sums, None
@@ -76,7 +79,8 @@ def array_moments(job: Job, need: Need) -> tuple[Sums, Array | None]:
 def _sum_fast(job: Job, sums: Sums, need: Need) -> Array | float:
     """Fill the sums. Return the least zeroth moments that are exact enough for a logarithm."""
     sets, count, dimensions = job.x.shape
-    if not series_pays(job.extent, float32_rows=need.rows and job.x.itemsize == 4):
+    fine = need.rows and job.x.itemsize == 4
+    if dimensions > 2 or not series_pays(job.extent, float32_rows=fine):
         return _sum_directly(job, sums)
     # Small sets share a grid, which spares calls, as long as it stays in the L2 cache.
     if sets == 1 or job.x.size <= thresholds.COORDINATES_PER_GRID:

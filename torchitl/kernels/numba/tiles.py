@@ -123,11 +123,11 @@ def mostly_out_of_reach(job: Job) -> bool:
     # Boxes in many dimensions overlap in most of them, so only the widest few can part two tiles.
     parted = np.sort(t * t, axis=1)[:, -3:].sum(axis=1) > CUTOFF[x.itemsize]
     parted |= job.y is not None and ~job.present[0, columns]
-    parted |= job.has_few_partners
-    return bool(
-        parted.mean() > thresholds.SKIP_TILES_MIN_FRACTION
-        and all(np.isfinite(a).all() for a in (x, y, job.sigma))
-    )
+    return bool(parted.mean() > thresholds.SKIP_TILES_MIN_FRACTION)
+
+
+def is_finite(job: Job) -> bool:
+    return all(np.isfinite(each).all() for each in (job.x, job.columns, job.sigma))
 
 
 def spatial_order(points: Array, sigma: Array) -> Array:

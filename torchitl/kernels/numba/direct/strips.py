@@ -89,6 +89,22 @@ def squared_distances(x: Array, y: Array, stretch: Array | None, at: Place, stri
 
 
 @jit_helper
+def scaled_distances(
+    x: Array, y: Array, parts: Array, stretched: bool, at: Place, strip: Array
+) -> None:
+    """`squared_distances`, which times `rate_of` are |t|². `stretched` is a σ per coordinate."""
+    if stretched:
+        squared_distances(x, y, parts, at, strip)
+    else:
+        squared_distances(x, y, None, at, strip)
+
+
+@jit_helper
+def rate_of(parts: Array, stretched: bool) -> float:
+    return 1.0 if stretched else parts[0, 1, 0]
+
+
+@jit_helper
 def drop_diagonal_and_below(at: Place, strip: Array) -> None:
     """In a strip that starts at its own rows' block, move each j ≤ i infinitely far away."""
     below = lane_numbers(strip) - row_numbers(strip) - (at[1] + 1)
@@ -107,7 +123,7 @@ def drop_absent(columns: int, skip: Array | None, at: Place, strip: Array) -> No
         )
         store(strip, last, infinite_where_negative(beyond, load_block(strip, last)))
     if skip is not None:
-        for row in range(ROWS):
+        for row in range(ROWS if skip.size else 0):
             own = int(skip[block, 0, lane + row])
             if first * lanes <= own < end * lanes:
                 strip[own // lanes - first, row, own % lanes] = np.inf

@@ -9,6 +9,7 @@ from torchitl.kernels.numba.arrays import Array, Extent, Job, Sums, of_sets
 from torchitl.kernels.numba.direct.sweeps import add_moments, raise_shifts
 
 _LIKE = {4: np.empty(0, np.float32), 8: np.empty(0, np.float64)}
+_NO_SKIP = np.empty((0, 0), np.int64)
 
 
 def direct_sums(job: Job, sums: Sums) -> None:
@@ -17,14 +18,16 @@ def direct_sums(job: Job, sums: Sums) -> None:
     If the job has `shifts`, they are filled with each row's largest exponent, and the row's sums
     are divided by that term.
     """
-    extent = job.extent
-    advantage = thresholds.LOG_DOMAIN_ADVANTAGE if job.has_few_partners else 1
-    if extent.rows * extent.columns * advantage < thresholds.SKIP_TILES_MIN_PAIRS:
+    extent, in_logs = job.extent, job.shifts is not None or job.offsets is not None
+    # In the log domain, a row on a line or plane feels only the few tiles nearest to it.
+    few_partners = in_logs and extent.dimensions <= 2
+    pairs = extent.rows * extent.columns * (thresholds.LOG_DOMAIN_ADVANTAGE if few_partners else 1)
+    if pairs < thresholds.SKIP_TILES_MIN_PAIRS:
         _sum_tiles(job, extent, sums, ordered=False)
     else:
         for one in split(len(job.x), len(job.x)):
             own, own_sums = of_sets(job, one), of_sets(sums, one)
-            if tiles.mostly_out_of_reach(own):
+            if tiles.is_finite(own) and (few_partners or tiles.mostly_out_of_reach(own)):
                 _sum_in_spatial_order(own, own_sums)
             else:
                 _sum_tiles(own, own.extent, own_sums, ordered=False)
@@ -60,17 +63,16 @@ def add_tiles(
     # The compiler knows an argument that is None, but not one that is False.
     first_of_y = first_of_y if first_of_y is not None and first_of_y.size else None
     mirrored = y is None or first_of_y is not None or None
-    stretched = sigma.shape[1] > 1 or None
-    radial, squared = second.shape[2] == 1 or None, second.shape[2] > 1 or None
+    radial = second.shape[2] == 1 or None
     add_moments(
-        x, y, sigma, weights, shifts, offsets, skip, mirrored, stretched, radial, squared,
+        x, y, sigma, weights, shifts, offsets, _NO_SKIP if skip is None else skip, mirrored, radial,
         like, size, listed, zeroth[:, :, None], first, second, first_of_y,
     )  # fmt: skip
 
 
 def _raise_shifts(job: Job, size: int, listed: Array, shifts: Array) -> None:
-    barrier, stretched = np.where(job.present, 0, np.inf), job.sigma.shape[1] > 1 or None
-    raise_shifts(job.x, job.y, job.sigma, barrier, job.skip, stretched, size, listed, shifts)
+    barrier, skip = np.where(job.present, 0, np.inf), _NO_SKIP if job.skip is None else job.skip
+    raise_shifts(job.x, job.y, job.sigma, barrier, skip, size, listed, shifts)
 
 
 def _sum_in_spatial_order(job: Job, sums: Sums) -> None:

@@ -1,6 +1,7 @@
 """Compiled passes over a list of (row tile, column tile), for every set of a batch.
 
-`like` is an empty array of the working precision. Arguments that are None are compiled away.
+`like` is an empty array of the working precision. `skip` may be empty. Each combination of
+arguments that are None is compiled by itself, without the code that they would need.
 """
 
 import numpy as np
@@ -28,11 +29,9 @@ def add_moments(
     weights: Array | None,
     shifts: Array | None,
     offsets: Array | None,
-    skip: Array | None,
+    skip: Array,
     mirrored: bool | None,
-    stretched: bool | None,
     radial: bool | None,
-    squared: bool | None,
     like: Array,
     size: int,
     tiles: Array,
@@ -44,8 +43,8 @@ def add_moments(
     """Add to the moments, with `zeroth` as (B, N, 1). Without y, visit only i < j.
 
     If `mirrored`, each pair also counts for its column: in the same moments without y, and
-    otherwise in `first_of_y`, which takes no weights. If `stretched`, σ varies by coordinate.
-    The second moment is wanted as one sum if `radial`, and for each coordinate if `squared`.
+    otherwise in `first_of_y`, which takes no weights.
+    If `radial`, the second moment is wanted as one sum over the coordinates.
     """
     sets, count, dimensions = x.shape
     lanes, slots = lanes_of(like), 1 + first.shape[2] + second.shape[2]
@@ -61,12 +60,12 @@ def add_moments(
         )
         _sum_tiles(
             rows, columns, (count, count if y is None else y.shape[1]), y is None,
-            parts[0, 1, 0] if stretched is None else 1.0, given(stretched, parts),
+            parts, sigma.shape[1] > 1,
             pack_values(weights, s, lanes, like),
             pack_values(shifts, s, lanes, like),
             pack_values(offsets, s, lanes, like),
             pack_values(skip, s, lanes, like),
-            radial, squared, tiles, strip, mirror, totals, column_totals,
+            radial, second.shape[2] > 1, tiles, strip, mirror, totals, column_totals,
         )  # fmt: skip
         for power, moment in enumerate((zeroth, first, second)):
             slot = 1 + (power - 1) * dimensions if power else 0
@@ -81,14 +80,14 @@ def _sum_tiles(
     y: Array,
     counts: tuple[int, int],
     symmetric: bool,
-    rate: float,
-    stretch: Array | None,
+    parts: Array,
+    stretched: bool,
     weights: Array | None,
     shifts: Array | None,
     offsets: Array | None,
-    skip: Array | None,
+    skip: Array,
     radial: bool | None,
-    squared: bool | None,
+    squared: bool,
     tiles: Array,
     strip: Array,
     mirror: Array | None,
@@ -96,11 +95,12 @@ def _sum_tiles(
     column_totals: Array,
 ) -> None:
     lanes, blocks = lanes_of(strip), len(strip) // 2
+    rate = strips.rate_of(parts, stretched)
     for tile in range(len(tiles)):
         start, end = columns_of(tiles, tile, blocks, y)
         for i in rows_of(tiles, tile, blocks * lanes, counts[0]):
             at = place_of(i, lanes, start, end, symmetric)
-            strips.squared_distances(x, y, stretch, at, strip)
+            strips.scaled_distances(x, y, parts, stretched, at, strip)
             strips.drop_absent(counts[1], skip, at, strip)
             if symmetric and at[0] == at[2]:
                 strips.drop_diagonal_and_below(at, strip)
@@ -111,7 +111,7 @@ def _sum_tiles(
             )
             if totals.shape[1] > 1:
                 strips.add_moment(x, y, weights, None, at, strip, totals, mirror, start)
-            if squared is not None:
+            if squared:
                 strips.add_moment(x, y, weights, squared, at, strip, totals, mirror, start)
         if mirror is not None:
             strips.flush(mirror, start, end, x.shape[1], column_totals)
@@ -123,8 +123,7 @@ def raise_shifts(
     y: Array,
     sigma: Array,
     barrier: Array,
-    skip: Array | None,
-    stretched: bool | None,
+    skip: Array,
     size: int,
     tiles: Array,
     shifts: Array,
@@ -134,7 +133,7 @@ def raise_shifts(
     It is rounded as in `add_moments`, so the largest term comes out as exactly 1.
     """
     sets, count, dimensions = x.shape
-    lanes = lanes_of(shifts)
+    lanes, stretched = lanes_of(shifts), sigma.shape[1] > 1
     strip = aligned_zeros((size // lanes, ROWS, lanes), shifts)
     for s in range(sets):
         parts = split_scale(sigma, s, dimensions)
@@ -151,12 +150,10 @@ def raise_shifts(
             start, end = columns_of(tiles, tile, len(strip), columns)
             for i in rows_of(tiles, tile, size, count):
                 at = place_of(i, lanes, start, end, False)
-                strips.squared_distances(rows, columns, given(stretched, parts), at, strip)
+                strips.scaled_distances(rows, columns, parts, stretched, at, strip)
                 strips.drop_absent(y.shape[1], skipped, at, strip)
                 strips.keep_nearest(barriers, at, strip, nearest)
         for i in range(count):
-            exponent = nearest[i // lanes, 0, i % lanes] * -(
-                parts[0, 1, 0] if stretched is None else 1.0
-            )
+            exponent = nearest[i // lanes, 0, i % lanes] * -strips.rate_of(parts, stretched)
             if exponent > shifts[s, i]:
                 shifts[s, i] = exponent

@@ -9,7 +9,7 @@ Variable v has `points[v]` as its rows and `points[v + cross]` as its columns.
 from torchitl._core.jit import jit, jit_helper
 from torchitl.kernels.numba.arrays import Array
 from torchitl.kernels.numba.direct import strips
-from torchitl.kernels.numba.direct.strips import LOG2_E, Place, columns_of, given, place_of, rows_of
+from torchitl.kernels.numba.direct.strips import LOG2_E, Place, columns_of, place_of, rows_of
 from torchitl.kernels.numba.packing import add_unpacked, pack_points, packed_zeros, split_scale
 from torchitl.kernels.numba.simd.lane_math import exp2, fma, full_block, sum_of_rows
 from torchitl.kernels.numba.simd.lane_memory import (
@@ -36,13 +36,13 @@ def add_fields(
     kept: Array,
     joint: bool,
     cross: bool,
-    stretched: bool | None,
     size: int,
     tiles: Array,
     sums: Array,
 ) -> None:
     """Add `Σ_j weights_j K_ij` for the kernel of x and, if `joint`, that of y and their product."""
     lanes, channels = lanes_of(x), weights.shape[1]
+    stretched = sigma_x.shape[1] > 1, sigma_y.shape[1] > 1
     scratch = aligned_zeros((2, size // lanes, ROWS, lanes), x)
     kernels = aligned_zeros((3, size // lanes, ROWS, lanes), x)
     for s in range(len(x)):
@@ -53,8 +53,8 @@ def add_fields(
                 at = place_of(i, lanes, start, end, not cross)
                 for v in range(1 + joint):
                     squared = kept[s, v, i // ROWS, at[2] :] if kept.size else scratch[v]
-                    _measure(points, v, cross, given(stretched, parts[v]), y.shape[1], at, squared)
-                    _exponentiate(squared, _rate(parts[v], stretched), at, v, kernels)
+                    _measure(points, v, cross, parts[v], stretched[v], y.shape[1], at, squared)
+                    _exponentiate(squared, strips.rate_of(parts[v], stretched[v]), at, v, kernels)
                 for slot in range(sums.shape[1]):
                     field, channel = divmod(slot, channels)
                     _add_to_rows(kernels[field], weights[s, channel], at, sums[s, slot])
@@ -76,7 +76,6 @@ def add_gradients(
     joint: bool,
     cross: bool,
     by_fields: Array,
-    stretched: bool | None,
     size: int,
     tiles: Array,
     by_weights: Array,
@@ -90,6 +89,7 @@ def add_gradients(
     `Σ c t`, and each variable's `Σ c |t|²`, (B, 2).
     """
     lanes, channels = lanes_of(x), weights.shape[1]
+    stretched = sigma_x.shape[1] > 1, sigma_y.shape[1] > 1
     scratch = aligned_zeros((2, size // lanes, ROWS, lanes), x)
     kernels = aligned_zeros((3, size // lanes, ROWS, lanes), x)
     # Slot 0 of the totals takes the second moment, and the others take the first.
@@ -112,9 +112,8 @@ def add_gradients(
                 for v in range(1 + joint):
                     squared = kept[s, v, i // ROWS, at[2] :] if kept.size else scratch[v]
                     if not kept.size:
-                        stretch = given(stretched, parts[v])
-                        _measure(points, v, cross, stretch, y.shape[1], at, squared)
-                    _exponentiate(squared, _rate(parts[v], stretched), at, v, kernels)
+                        _measure(points, v, cross, parts[v], stretched[v], y.shape[1], at, squared)
+                    _exponentiate(squared, strips.rate_of(parts[v], stretched[v]), at, v, kernels)
                 for slot in range(by_fields.shape[1] if by_weights.size else 0):
                     field, channel = divmod(slot, channels)
                     _add_to_columns(kernels[field], by_fields[s, slot], at, by_weights[s, channel])
@@ -156,15 +155,17 @@ def _pack(
 
 
 @jit_helper
-def _rate(parts: Array, stretched: bool | None) -> float:
-    return parts[0, 1, 0] if stretched is None else 1.0
-
-
-@jit_helper
 def _measure(
-    points: Both, v: int, cross: bool, stretch: Array | None, count: int, at: Place, strip: Array
+    points: Both,
+    v: int,
+    cross: bool,
+    parts: Array,
+    stretched: bool,
+    count: int,
+    at: Place,
+    strip: Array,
 ) -> None:
-    strips.squared_distances(points[v], points[v + cross], stretch, at, strip)
+    strips.scaled_distances(points[v], points[v + cross], parts, stretched, at, strip)
     strips.drop_absent(count, None, at, strip)
     if not cross and at[0] == at[2]:
         strips.drop_diagonal_and_below(at, strip)

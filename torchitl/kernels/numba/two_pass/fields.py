@@ -118,13 +118,9 @@ def _by_points(first: Array, sigma: Array) -> Array:
     return first
 
 
-def _stretched(job: Fields) -> bool | None:
-    return job.sigma_x.shape[1] + job.sigma_y.shape[1] > 2 or None
-
-
 def _add_fields(job: Fields, size: int, listed: Array, sums: Array) -> None:
-    add_fields(*job[:-1], _stretched(job), size, listed, sums)
+    add_fields(*job[:-1], size, listed, sums)
 
 
 def _add_gradients(job: Fields, size: int, listed: Array, *results: Array) -> None:
-    add_gradients(*job, _stretched(job), size, listed, *results)
+    add_gradients(*job, size, listed, *results)
