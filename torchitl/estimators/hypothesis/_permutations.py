@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm.auto import tqdm  # type: ignore[import-untyped]
+from tqdm.auto import tqdm
 
 from torchitl._core.inputs import check_flag
 from torchitl.estimators._input.arguments import as_integer, as_seed, generator
