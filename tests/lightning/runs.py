@@ -42,7 +42,7 @@ def sorted_samples(count=256):
 
 
 def loader(*tensors, batch_size=32, shuffle=False):
-    return DataLoader(TensorDataset(*tensors or samples()), batch_size, shuffle)
+    return DataLoader(TensorDataset(*tensors or samples()), batch_size=batch_size, shuffle=shuffle)
 
 
 class _Stream(IterableDataset):

@@ -197,6 +197,14 @@ def test_a_mask_that_only_a_later_batch_shows_is_refused():
         fit_with_step(step, BiasCorrection(), (x, y))
 
 
+def test_a_term_that_is_added_only_later_is_refused():
+    def step(module, x, y):
+        return module.criterion(module(x) + module.current_epoch * x[:, :1] ** 2, y)
+
+    with pytest.raises(ValueError, match="Pass predict="):
+        fit_with_step(step, BiasCorrection())
+
+
 def test_a_mistake_in_predict_shows_before_the_first_update():
     module, callback = runs.own_module(), BiasCorrection(predict=lambda own, batch: batch["x"])
     with pytest.raises(TypeError, match="list indices"):
@@ -204,24 +212,29 @@ def test_a_mistake_in_predict_shows_before_the_first_update():
     runs.same_weights(module.model, runs.network())
 
 
-def test_flat_targets_of_another_dtype_and_further_entries_need_no_function():
+def test_other_shapes_and_dtypes_and_further_entries_need_no_function():
     def step(module, x, y, identifiers):
-        return module.criterion(module.model(x).squeeze(1), y.float())
+        return module.criterion(module.model(x.float().flatten(1)).squeeze(1), y.float())
 
     x, y = runs.sorted_samples()
-    module = fit_with_step(step, BiasCorrection(), (x, y[:, 0].double(), torch.arange(256)))
+    data = x[:, None].double(), y[:, 0].double(), torch.arange(256)
+    module = fit_with_step(step, BiasCorrection(), data)
     assert runs.mean_error(module, (x, y)) < EXACT
 
 
 def test_a_network_that_keeps_a_state_keeps_the_one_from_training():
     def forward(x):
-        module.previous = x
+        module.previous, module.count = x, module.count + 1
+        module.total.add_(1), module.sizes.append(len(x))
         return module.model(x)
 
     module, (x, y) = runs.own_module(), runs.sorted_samples()
-    module.forward = forward
+    module.forward, module.sizes = forward, []
+    module.register_buffer("count", torch.zeros(()))
+    module.register_buffer("total", torch.zeros(()))
     runs.trainer(BiasCorrection(), max_steps=11).fit(module, runs.loader(x, y))
     assert module.previous.equal(x[64:96])
+    assert module.count == module.total == len(module.sizes) == 11
 
 
 @pytest.mark.parametrize("step", [8, 14])

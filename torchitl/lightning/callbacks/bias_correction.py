@@ -116,6 +116,7 @@ class BiasCorrection(ErrorCallback, NamedByModules):
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
         if not self._rescoring and (self.predict or not (self.shuffled or shuffles(trainer))):
             self._rescoring = Rescoring(trainer, self.predict, batch, batch_idx)
+            self._cleanups.append(self._rescoring.hooks.close)
         lacks_network = self._rescoring and self._rescoring.lacks_network
         if lacks_network or not self._search.output:
             self._search.start(self._loss, self._on_found)
