@@ -83,6 +83,7 @@ def work(rank, folder):
     return results
 
 
+@pytest.mark.slow
 def test_two_ranks_agree_with_one(tmp_path):
     ranks = run_on_ranks(work, 2, tmp_path)
     x, y = runs.samples()

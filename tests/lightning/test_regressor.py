@@ -2,6 +2,7 @@ import pickle
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -107,12 +108,13 @@ def test_bad_input_is_named():
         MEERegressor(runs.network(), torchitl.MEELoss)
     with pytest.raises(ValueError, match="lr must be positive"):
         MEERegressor(runs.network(), lr=0)
-    with pytest.raises(TypeError, match=r"pair \(x, y\), got a list of 3"):
-        runs.trainer().fit(MEERegressor(runs.network()), runs.loader(x, y, y))
+    with pytest.raises(TypeError, match=r"\(x, y\) or \(x, y, weights\), got a list of 4"):
+        runs.trainer().fit(MEERegressor(runs.network()), runs.loader(x, y, y, y))
     with pytest.raises(ValueError, match=r"\(32, 1\) and \(32, 3\)"):
         runs.trainer().fit(MEERegressor(runs.network(), nn.MSELoss()), runs.loader(x, x))
 
 
+@pytest.mark.slow
 def test_it_works_where_only_pytorch_lightning_is_installed():
     script = """
 import sys
@@ -164,3 +166,30 @@ def test_a_compiled_run_with_annealing_reloads():
 def test_the_toy_network_can_be_sliced():
     network, x = runs.network(), torch.randn(5, 3)
     assert network[-1](network[:-1](x)).equal(network(x))
+
+
+@pytest.mark.parametrize(
+    "loss", [torchitl.MEELoss(), torchitl.ErrorEntropyLoss(1.0), nn.HuberLoss()], ids=repr
+)
+def test_a_target_of_weight_0_is_left_out_of_training_and_scores(loss):
+    (x, y), known, results = runs.samples(64), torch.arange(64) % 3 > 0, []
+    for data in ((x, y.where(known[:, None], torch.nan), known), (x[known], y[known])):
+        module, trainer = MEERegressor(runs.network(), loss), runs.trainer()
+        module.configure_optimizers = lambda own=module: torch.optim.SGD(own.parameters(), 0.1)
+        trainer.fit(module, *[runs.loader(*data, batch_size=64)] * 2)
+        results.append((module.state_dict(), trainer.callback_metrics))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(6,), (6, 1), (6, 3)])
+def test_weights_belong_to_samples_even_with_as_many_outputs(shape):
+    (x, y), weights = runs.samples(6, 3), torch.rand(shape)
+    weights[:3] *= 10  # so that the batches' totals differ
+    module = MEERegressor(runs.network(3), nn.L1Loss())
+    (scores,) = runs.trainer().validate(
+        module, runs.loader(x, y, weights, batch_size=3), verbose=False
+    )
+    errors, weights = (y - module(x)).detach(), weights.view(6, -1).expand(6, 3)
+    assert scores["val_mae"] == pytest.approx(np.average(errors.abs(), weights=weights), 1e-5)
+    assert scores["val_loss"] == pytest.approx(scores["val_mae"], 1e-5)
+    assert scores["val_rmse"] ** 2 == pytest.approx(np.average(errors**2, weights=weights), 1e-5)

@@ -9,6 +9,7 @@ import torch
 import torchitl
 from tests.lightning import runs
 from torchitl.lightning import MEERegressor
+from torchitl.metrics import ErrorEntropy
 
 STORED = Path(__file__).with_name("stored")
 
@@ -59,3 +60,9 @@ def test_pickled_metrics_keep_their_samples(pickled):
     x = torch.tensor([0.0, 0.5, 3.0])
     assert entropy.compute() == pytest.approx(torchitl.functional.quadratic_entropy(x, 0.5))
     assert error_entropy.compute() == pytest.approx(1.7564, abs=1e-4)
+
+
+def test_a_persistent_metric_keeps_its_samples():
+    metric = ErrorEntropy(1.0)
+    metric.load_state_dict({"errors": [torch.tensor([[0.0], [0.5], [3.0]])]})
+    assert metric.compute() == pytest.approx(1.7564, abs=1e-4)

@@ -119,3 +119,15 @@ def test_calling_it_on_each_batch_does_not_copy_the_epoch():
     assert moves == 2
     assert len(metric.x) < 64
     torch.testing.assert_close(metric.compute(), dense.quadratic_entropy(x, 0.5))
+
+
+@pytest.mark.parametrize("method", ["update", "forward"])
+def test_weights_count_as_repeats_even_beside_batches_without_any(method):
+    (x, y), weights, metric = data(), torch.randint(3, (101, 1)), ErrorEntropy(0.5)
+    weights[:20], weights[20:30] = 1, 0
+    y = y.where(weights > 0, torch.nan)
+    getattr(metric, method)(x[:20], y[:20])
+    for batch in zip(*(each[20:].split(10) for each in (x, y, weights)), strict=True):
+        getattr(metric, method)(*batch)
+    repeated = (y - x).repeat_interleave(weights[:, 0], 0)
+    torch.testing.assert_close(metric.compute(), dense.quadratic_entropy(repeated, 0.5))

@@ -1,18 +1,34 @@
-"""A LightningModule that fits any network to (x, y) batches."""
+"""A LightningModule that fits any network to (x, y) or (x, y, weights) batches."""
 
+import copy
 import inspect
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchitl._core.inputs import as_positive, check_tensor, paired
+from torchitl._core.inputs import as_positive, paired
+from torchitl.lightning._batches import loss_arguments
 from torchitl.lightning._loss_record import rebuild_loss, record_loss
 from torchitl.lightning._packages import PACKAGES, LightningModule
 from torchitl.lightning.callbacks._samples import from_all_ranks
 from torchitl.nn import MEELoss
 
 _LOSS_KEY = "torchitl_loss"
+_ELEMENTWISE = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
+
+
+def _weighted(loss: nn.Module, prediction: Tensor, target: Tensor, weights: Tensor) -> Tensor:
+    """For torch's own losses, which take no weights."""
+    unreduced = copy.copy(loss)  # it shares the hooks, by which the callbacks see the weights
+    unreduced.reduction = "none"  # type: ignore[assignment]
+    unreduced.forward = lambda input, target, weights: type(loss).forward(unreduced, input, target)  # type: ignore[method-assign]
+    weights = weights.to(torch.promote_types(prediction.dtype, torch.float32))
+    total = (weights * unreduced(prediction, target.where(weights != 0, 0), weights=weights)).sum()
+    total = total.where((weights >= 0).all(), torch.nan)  # with no wait for the device
+    if loss.reduction == "sum":
+        return total
+    return total / weights.sum().clamp(min=torch.finfo(weights.dtype).tiny)
 
 
 def _module_arguments() -> list[str]:
@@ -23,18 +39,21 @@ def _module_arguments() -> list[str]:
 
 
 class MEERegressor(LightningModule):
-    """Trains `model` with Adam on `(x, y)` batches, under either Lightning package's Trainer.
+    """Trains `model` with Adam on `(x, y)` or `(x, y, weights)` batches, under either Trainer.
 
     It logs `train_loss`, `val_loss`, `val_mae` and `val_rmse` per epoch, and the same with `test_`.
+    All are weighted, and a target of weight 0 is left out even if it is NaN.
     Reload it with `MEERegressor.load_from_checkpoint(path, model=...)`.
 
     Args:
         model: Any network. It is kept as `.model`.
-        loss: A module called as `loss(prediction, y)`. By default, `MEELoss()`.
+        loss: A module called as `loss(prediction, y)`, with `weights=` if the batches have them.
+            By default, `MEELoss()`. torch's MSE, L1, Huber and smooth L1 losses are weighted too.
         lr: Adam's learning rate.
 
     Shape:
-        `model(x)` and y have the same shape, apart from axes of size 1.
+        `model(x)` and y have the same shape, apart from axes of size 1. The weights are (N,), one
+        per sample, or have the shape of y.
 
     Example:
         >>> regressor = MEERegressor(torch.nn.Linear(3, 1), lr=0.01)
@@ -72,9 +91,9 @@ class MEERegressor(LightningModule):
         return torch.optim.Adam(self.parameters(), lr=self.lr)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        prediction, target = self._prediction_and_target(batch)
-        loss = self._scalar_loss(prediction, target)
-        self._unlogged = loss.detach(), len(target)
+        arguments = loss_arguments(self, batch)
+        loss = self._scalar_loss(*arguments)
+        self._unlogged = loss.detach(), len(arguments[1])
         return loss
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
@@ -92,11 +111,12 @@ class MEERegressor(LightningModule):
             )
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        prediction, target = self._prediction_and_target(batch)
-        loss = self._scalar_loss(prediction, target)
+        prediction, target, *given = loss_arguments(self, batch)
+        loss = self._scalar_loss(prediction, target, *given)
         errors = torch.sub(*paired(prediction=prediction, target=target))
-        means = [errors.new_ones(()), loss, errors.abs().mean(), errors.square().mean()]
-        sums = torch.stack(means) * errors.numel()
+        weights = given[0].to(errors.dtype) if given else torch.ones_like(errors)
+        errors, total = errors.abs().where(weights != 0, 0), weights.sum()
+        sums = torch.stack([total, total * loss, *((weights * errors**n).sum() for n in (1, 2))])
         self._sums[dataloader_idx] = self._sums.get(dataloader_idx, 0) + sums
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
@@ -125,27 +145,15 @@ class MEERegressor(LightningModule):
         if not self._loss_was_given and self._trainer is None and _LOSS_KEY in checkpoint:
             self.loss = rebuild_loss(checkpoint[_LOSS_KEY])
 
-    def _prediction_and_target(self, batch: Any) -> tuple[Tensor, Tensor]:
-        if not isinstance(batch, (tuple, list)) or len(batch) != 2:
-            length = f" of {len(batch)}" if isinstance(batch, (tuple, list)) else ""
-            raise TypeError(f"a batch must be a pair (x, y), got a {type(batch).__name__}{length}")
-        prediction, target = self(batch[0]), batch[1]
-        check_tensor("the model's output", prediction)
-        check_tensor("y", target)
-        if prediction.shape != target.shape:
-            # torch's own losses would broadcast (N, 1) against (N,), and learn the mean.
-            if prediction.squeeze().shape != target.squeeze().shape:
-                raise ValueError(
-                    "the model's output and y must have the same shape, "
-                    f"got {tuple(prediction.shape)} and {tuple(target.shape)}"
-                )
-            # The longer shape has the axis of outputs.
-            shape = prediction.shape if prediction.ndim > target.ndim else target.shape
-            prediction, target = prediction.reshape(shape), target.reshape(shape)
-        return prediction, target
-
-    def _scalar_loss(self, prediction: Tensor, target: Tensor) -> Tensor:
-        loss: Tensor = self.loss(prediction, target)
+    def _scalar_loss(
+        self, prediction: Tensor, target: Tensor, weights: Tensor | None = None
+    ) -> Tensor:
+        if weights is None:
+            loss: Tensor = self.loss(prediction, target)
+        elif isinstance(self.loss, _ELEMENTWISE):
+            loss = _weighted(self.loss, prediction, target, weights)
+        else:
+            loss = self.loss(prediction, target, weights=weights)
         return loss.mean() if loss.ndim else loss
 
     def _log_scores(self, stage: str) -> None:

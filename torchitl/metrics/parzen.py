@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchitl import functional
 from torchitl._core.inputs import as_alpha, paired
+from torchitl.functional._reduction import element_weights, sample_weights
 from torchitl.functional._sigma import Sigma, checked_sigma
 from torchitl.metrics._base import SampleMetric, as_rows
 
@@ -22,7 +24,8 @@ class ErrorEntropy(_ParzenMetric):
         H2 = -log mean_ij G(e_i - e_j; 2σ²),   e = target - preds
 
     Shape:
-        preds and target have the same shape, and the result is a scalar.
+        preds and target have the same shape, and the result is a scalar. `weights` broadcast to
+        that shape, and are equal along the last axis. A sample of weight 0 may be NaN.
 
     Example:
         >>> metric = ErrorEntropy(1.0)
@@ -33,19 +36,45 @@ class ErrorEntropy(_ParzenMetric):
     """
 
     higher_is_better = False
-    _variables = ("errors",)
+    _variables = ("errors", "weights")
 
     def __init__(self, sigma: Sigma = "silverman", *, alpha: float = 2.0, **kwargs: Any) -> None:
         super().__init__(sigma, **kwargs)
         self.alpha = as_alpha(alpha)
 
-    def update(self, preds: Tensor, target: Tensor) -> None:
-        if len(as_rows("preds", preds)) or len(as_rows("target", target)):  # a batch may be empty
-            preds, target = paired(preds=preds, target=target)
-            self._keep(errors=target - preds)
+    def update(self, preds: Tensor, target: Tensor, weights: Tensor | None = None) -> None:
+        if not len(as_rows("preds", preds)) and not len(as_rows("target", target)):
+            return
+        preds, target = paired(preds=preds, target=target)
+        errors = as_rows("errors", target - preds)
+        if weights is None:
+            self._keep(errors=errors, weights=errors.new_ones(len(errors)))
+            return
+        weights = sample_weights(
+            as_rows("weights", element_weights(weights, preds)),
+            "be equal for all outputs of a sample, as ErrorEntropy takes their joint entropy",
+        )
+        self._keep(errors=errors[weights != 0], weights=weights[weights != 0])
 
-    def _measure(self, errors: Tensor) -> Tensor:
-        return functional.renyi_entropy(errors, self.sigma, alpha=self.alpha)
+    def _measure(self, errors: Tensor, weights: Tensor) -> Tensor:
+        unequal = None if (weights == weights[0]).all() else weights[:, 0]
+        return functional.renyi_entropy(errors, self.sigma, alpha=self.alpha, weights=unequal)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "weights" not in state:
+            self.add_state("weights", [], "cat", persistent=self._persistent["errors"])
+            self._weigh_equally()
+
+    def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:
+        lacks_weights = f"{prefix}errors" in state_dict and f"{prefix}weights" not in state_dict
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        if lacks_weights:
+            self._weigh_equally()
+
+    def _weigh_equally(self) -> None:
+        """For samples that 0.1.0 stored, without weights."""
+        self.weights = [torch.ones_like(piece[:, :1]) for piece in self.metric_state["errors"]]
 
 
 class RenyiEntropy(_ParzenMetric):
@@ -63,7 +92,7 @@ class RenyiEntropy(_ParzenMetric):
 
     _variables = ("x",)
 
-    def __init__(self, sigma: Sigma = "median", *, alpha: float = 2.0, **kwargs: Any) -> None:
+    def __init__(self, sigma: Sigma = "robust_rms", *, alpha: float = 2.0, **kwargs: Any) -> None:
         super().__init__(sigma, **kwargs)
         self.alpha = as_alpha(alpha)
 
@@ -90,7 +119,7 @@ class CSDivergence(_ParzenMetric):
     higher_is_better = False
     _variables = ("x", "y")
 
-    def __init__(self, sigma: Sigma = "median", **kwargs: Any) -> None:
+    def __init__(self, sigma: Sigma = "robust_rms", **kwargs: Any) -> None:
         super().__init__(sigma, **kwargs)
 
     def update(self, x: Tensor, y: Tensor) -> None:
@@ -120,7 +149,7 @@ class MutualInformation(_ParzenMetric):
 
     def __init__(
         self,
-        sigma: Sigma = "median",
+        sigma: Sigma = "robust_rms",
         *,
         sigma_y: Sigma | None = None,
         discrete_y: bool = False,

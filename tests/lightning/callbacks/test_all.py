@@ -56,6 +56,7 @@ def test_they_work_with_a_last_batch_of_one_and_no_validation(settings):
     check_run(trainer, module)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", ["module", "network"])
 def test_compiled_training_ends_as_eager_training_does(part):
     graphs = []
@@ -266,7 +267,7 @@ def test_memory_does_not_grow_with_the_epoch():
     sizes, batch = [], runs.samples(256)
     endless = (batch for _ in range(321))
     trainer = runs.trainer(
-        *runs.all_callbacks(), LambdaCallback(on_train_batch_end=count), max_epochs=1
+        *runs.all_callbacks(), LambdaCallback(on_train_batch_end=count), max_steps=321
     )
     trainer.fit(regressor(), endless)
     assert sizes[1] <= sizes[0] + 1024  # the batch of the step at hand may be held

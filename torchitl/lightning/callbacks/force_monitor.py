@@ -101,15 +101,12 @@ class ForceMonitor(ErrorCallback):
         # The ranks may have ended on sequences of different lengths.
         alike = [each for each in ranks if each[0].shape[1] == ranks[0][0].shape[1]]
         rows, batch_sizes, _ = zip(*alike, strict=True)
-        errors = newest_of_ranks(list(rows), self.max_samples).to(pl_module.device)
-        finite = errors[errors.isfinite().all(1)]
-        scores = dict.fromkeys(_SCORES, math.nan) | {"out_of_reach": 1.0}
-        if len(finite):
-            is_global = getattr(self._loss, "global_batch", False)
-            scores = self._scores(finite, sum(batch_sizes) if is_global else max(batch_sizes))
-            scores["out_of_reach"] += (1 - scores["out_of_reach"]) * (1 - len(finite) / len(errors))
+        samples = newest_of_ranks(list(rows), self.max_samples).to(pl_module.device)
+        is_global = getattr(self._loss, "global_batch", False)
+        errors, weights = samples.unbind(-1)
+        scores = self._scores(errors, weights, sum(batch_sizes) if is_global else max(batch_sizes))
         not_finite, count = torch.stack([each[2] for each in ranks]).sum(0)
-        scores["not_finite"] = float(not_finite / count)
+        scores["not_finite"] = float(not_finite / count.clamp(min=1))
         for name, score in scores.items():
             pl_module.log(f"{self._name}/{name}", score, sync_dist=True)
         self._figures.on_epoch_end(trainer, self._draw)
@@ -121,13 +118,15 @@ class ForceMonitor(ErrorCallback):
     def _hear(self, calls: list[Call]) -> None:
         axis = self._loss.output_dim if isinstance(self._loss, MEELoss) else -1
         for call in calls:
-            rows = per_output(call.errors, axis).T
+            given = torch.ones_like(call.errors) if call.weights is None else call.weights
+            errors, weights = (per_output(each, axis).T for each in (call.errors, given))
             # The outputs may be the steps of sequences, whose length changes between batches.
-            if self._recent.batches and self._recent.batches[-1][0].shape[1] != rows.shape[1]:
+            if self._recent.batches and self._recent.batches[-1][0].shape[1] != errors.shape[1]:
                 self._recent.clear()
-            self._recent.add(thinned(rows, self.max_samples))
-            not_finite = (~rows.isfinite()).sum()
-            self._counts += torch.stack([not_finite, not_finite.new_full((), rows.numel())])
+            kept = [thinned(each, self.max_samples) for each in (errors, weights)]
+            self._recent.add(torch.stack(kept, -1))
+            is_present = weights != 0
+            self._counts += torch.stack([is_present & ~errors.isfinite(), is_present]).sum((1, 2))
 
     def _own_prefix(self, trainer: Trainer, pl_module: LightningModule) -> str:
         """Lightning would average what two monitors log under one name."""
@@ -143,35 +142,50 @@ class ForceMonitor(ErrorCallback):
                 raise ValueError("two ForceMonitors on one loss need a prefix= each")
         return f"{self.prefix}/{plain_name(find_module(pl_module, self._loss, 'loss')[0])}"
 
-    def _scores(self, errors: Tensor, batch_size: int) -> dict[str, float]:
-        """Of errors shaped (N, K)."""
-        is_joint = isinstance(self._loss, ErrorEntropyLoss)
-        sets = errors[None] if is_joint else errors.T[..., None]
+    def _scores(self, errors: Tensor, given: Tensor, batch_size: int) -> dict[str, float]:
+        """Of errors and their weights, shaped (N, K)."""
+        is_joint, is_finite = isinstance(self._loss, ErrorEntropyLoss), errors.isfinite()
+        weights = given * (is_finite.all(1, keepdim=True) if is_joint else is_finite)
+        errors, has_weight = errors.where(weights > 0, 0), weights.any(0)
+        if not has_weight.any():
+            return dict.fromkeys(_SCORES, math.nan) | {
+                "out_of_reach": 1 if given.any() else math.nan
+            }
         # A rule's width depends on the number of samples, so it sees as many as the loss does.
-        widths = self._widths(errors[-batch_size:])
-        sigma = widths[None, None] if is_joint else widths[:, None, None]
-        self._pictured = errors[:, 0].cpu(), widths[0].cpu()
+        start = -batch_size if weights[-batch_size:].any(0).equal(has_weight) else 0
+        widths = self._widths(errors[start:], weights[start:])[has_weight]
+        total, errors, weights = given.sum(), errors[:, has_weight], weights[:, has_weight]
+        self._pictured = errors[weights[:, 0] > 0, 0].cpu(), widths[0].cpu()
 
-        entropy = functional.quadratic_entropy(sets, sigma)
-        forces = functional.information_forces(sets, sigma).norm(dim=-1)
+        sets = errors[None] if is_joint else errors.T[..., None]
+        sigma = widths[None, None] if is_joint else widths[:, None, None]
+        shares = (weights / weights.sum(0)).T[: len(sets)]
+        entropy = functional.quadratic_entropy(sets, sigma, weights=shares)
+        forces = functional.information_forces(sets, sigma, weights=shares).norm(dim=-1)
         if isinstance(self._loss, CorrentropyLoss):
             lost = errors.abs() > _REACH * widths
         else:
-            lost = _cut_off(sets, sigma)
-        potential = (-entropy).exp()
-        means = [each.mean() for each in (entropy, potential, widths, forces)]
-        scores = torch.stack([*means, forces.max(), lost.to(errors.dtype).mean()])
+            lost = _cut_off(sets, sigma, shares > 0).T
+        means = [
+            each.mean() for each in (entropy, (-entropy).exp(), widths, (shares * forces).sum(1))
+        ]
+        out_of_reach = (total - (weights * ~lost).sum()).clamp(min=0) / total
+        scores = torch.stack([*means, forces[shares > 0].max(), out_of_reach])
         return dict(zip(_SCORES, scores.tolist(), strict=True))
 
-    def _widths(self, errors: Tensor) -> Tensor:
+    def _widths(self, errors: Tensor, weights: Tensor) -> Tensor:
         """Each output's σ, (K,)."""
-        loss = self._loss
+        loss, is_even = self._loss, bool((weights == weights[0, 0]).all())
         sigma = getattr(loss, "sigma", None) if self.sigma is None else self.sigma
         if isinstance(loss, MEELoss):
-            width = kernel_widths(errors.T, None, sigma, loss.width)
+            width = kernel_widths(errors.T, None if is_even else weights.T, sigma, loss.width)
+        elif isinstance(loss, CorrentropyLoss) and sigma is None:
+            width = loss.default_sigma(errors, None if is_even else weights)
         else:
-            sigma = getattr(loss, "default_sigma", "silverman") if sigma is None else sigma
-            width = resolve_sigma("sigma", sigma, [errors], [None])
+            shares = None if is_even else weights.sum(1) / weights.sum()
+            width = resolve_sigma(
+                "sigma", "silverman" if sigma is None else sigma, [errors], [shares]
+            )
             if isinstance(width, Tensor):  # there may be one for each set of a batch
                 width = width.flatten(0, -2).mean(0)
         widths = torch.as_tensor(width, dtype=errors.dtype, device=errors.device)
@@ -184,13 +198,14 @@ class ForceMonitor(ErrorCallback):
             plot.potential_field(*self._pictured, ax=ax).set_xlabel("training error")
 
 
-def _cut_off(sets: Tensor, sigma: Tensor) -> Tensor:
+def _cut_off(sets: Tensor, sigma: Tensor, is_present: Tensor) -> Tensor:
     """Which samples of (K, N, d) no chain of neighbours ties to the densest one, (K, N)."""
-    count, reach = sets.shape[1], _REACH * math.sqrt(2)
+    count, reach = is_present.sum(1, keepdim=True), _REACH * math.sqrt(2)
+    field = log_kernel_field(sets, None, sigma, is_present.to(sets) / count)
     # Each sample's kernel with itself is 1.
-    neighbours = log_kernel_field(sets, None, sigma).exp() * count - 1
+    neighbours = (field.exp() * count - 1).where(is_present, -1)
     densest = sets.take_along_dim(neighbours.argmax(1)[:, None, None], 1)
-    offsets = (sets - densest) / sigma
+    offsets = (sets - densest) / sigma * is_present[..., None]
     distances = offsets.norm(dim=-1)
     # A gap between distances is a gap in space. On a line, each side has gaps of its own.
     is_left = offsets[..., 0] < 0

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from torch.nn.functional import pad
 
 from torchitl._core.inputs import as_alpha
 from torchitl.functional._sigma import Sigma, checked_sigma
+from torchitl.lightning._batches import is_supervised
 from torchitl.lightning._packages import LightningModule, Trainer
 from torchitl.lightning.callbacks._arguments import as_count, find_module
 from torchitl.lightning.callbacks._figures import FigureSchedule
@@ -19,6 +21,7 @@ from torchitl.lightning.callbacks._handover import Handover
 from torchitl.lightning.callbacks._layer_scores import LayerScores, layer_scores
 from torchitl.lightning.callbacks._listening import ListeningCallback
 from torchitl.lightning.callbacks._samples import Recent, Spread, from_all_ranks, shuffles, thinned
+from torchitl.lightning.regressor import MEERegressor
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -52,6 +55,8 @@ class InformationPlane(ListeningCallback):
         max_samples: How many samples to keep, from all ranks together. The time is cubic in it.
         input_key: The input is `batch[input_key]`.
         target_key: The target is `batch[target_key]`.
+        weight_key: The weights are `batch[weight_key]`; by default, an `MEERegressor`'s own. A
+            sample is left out if one of its targets has weight 0 or is not finite.
         figure_every_n_epochs: By default there is one figure, when training ends.
         prefix: Of the logged names.
 
@@ -60,15 +65,18 @@ class InformationPlane(ListeningCallback):
         {'epoch': [], 'entropy': [], 'input_information': [], 'target_information': []}
     """
 
+    weight_key: int | str | None = None
+
     def __init__(
         self,
         layers: Sequence[str],
         *,
-        sigma: Sigma = "median",
+        sigma: Sigma = "robust_rms",
         alpha: float = 1.0,
         max_samples: int = 128,
         input_key: int | str = 0,
         target_key: int | str = 1,
+        weight_key: int | str | None = None,
         figure_every_n_epochs: int | None = None,
         prefix: str = "plane",
     ) -> None:
@@ -79,7 +87,7 @@ class InformationPlane(ListeningCallback):
             raise ValueError(f"layers must be one or more names of submodules, got {layers!r}")
         self.sigma, self.alpha = checked_sigma("sigma", sigma), as_alpha(alpha)
         self.max_samples, self.prefix = as_count("max_samples", max_samples), prefix
-        self.input_key, self.target_key = input_key, target_key
+        self.input_key, self.target_key, self.weight_key = input_key, target_key, weight_key
         self._history, self._handover = self._empty_history(), Handover()
         self._figures = FigureSchedule(f"{prefix}/paths", figure_every_n_epochs)
 
@@ -125,6 +133,7 @@ class InformationPlane(ListeningCallback):
         self._cleanups += [self._recent.clear, self._spread.clear]
         self._batch: list[Tensor] = []
         self._has_heard = False
+        self._offered = self._usable = 1  # counts of samples
         self._recorders = {
             name: self._record(find_module(pl_module, name, "InformationPlane's layer")[1], _output)
             for name in self.layers
@@ -137,6 +146,10 @@ class InformationPlane(ListeningCallback):
         if len(x) and self._is_wanted(trainer, batch_idx, len(x)):
             y = _entry(batch, "target_key", self.target_key)
             self._batch = [x.detach().clone(), y.detach().clone()]
+            key = self.weight_key
+            if key is None and isinstance(pl_module, MEERegressor) and is_supervised(batch):
+                key = 2 if len(batch) == 3 else None
+            self._is_weighted = None if key is None else _entry(batch, "weight_key", key) != 0
             for recorder in self._recorders.values():
                 recorder.is_on = True
 
@@ -163,6 +176,8 @@ class InformationPlane(ListeningCallback):
         self._figures.on_epoch_end(trainer, self._draw)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._has_heard and self._usable == 1:
+            warnings.warn("InformationPlane found no sample that has all its targets", stacklevel=1)
         self._figures.on_train_end(trainer, self._draw)
         self._handover.write(trainer, self._history)
 
@@ -178,14 +193,23 @@ class InformationPlane(ListeningCallback):
                 raise
         else:
             self._has_heard = True
-            if shuffles(trainer):
+            variables = self._with_targets(variables)
+            if len(variables[0]) and shuffles(trainer):
                 self._recent.add(*(thinned(rows, self._share) for rows in variables))
-            else:
+            elif len(variables[0]):
                 limit = max(_SPREAD_BATCHES, math.ceil(self._share / len(variables[0])))
                 self._spread.add(batch_idx, self._batch_share(variables), limit)
         self._batch = []
         for recorder in self._recorders.values():
             recorder.stop()
+
+    def _with_targets(self, variables: list[Tensor]) -> list[Tensor]:
+        is_usable = variables[1].isfinite().all(1)
+        if self._is_weighted is not None:
+            is_usable &= self._is_weighted.reshape(len(is_usable), -1).all(1)
+        count = int(is_usable.sum())
+        self._offered, self._usable = self._offered + len(is_usable), self._usable + count
+        return variables if count == len(is_usable) else [rows[is_usable] for rows in variables]
 
     def _batch_share(self, variables: list[Tensor]) -> list[Tensor]:
         """Twice what each kept batch must give, as some may be small."""
@@ -240,7 +264,7 @@ class InformationPlane(ListeningCallback):
             steps_left = trainer.max_steps - trainer.global_step - 1
             left = min(left, steps_left * trainer.accumulate_grad_batches + 1)
         # The very last batch may be small, so it is not counted on.
-        is_late = (left - 2) * batch_size < self._share
+        is_late = (left - 2) * batch_size * self._usable / self._offered < self._share
         return is_late or self._recent.count < self._share
 
     def _draw(self, ax: "Axes") -> None:
