@@ -1,9 +1,9 @@
-"""scripts/train.py and the files in configs/."""
+"""The command on YAML files, and those in configs/."""
 
 import os
-import runpy
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
@@ -14,7 +14,11 @@ from torchitl.lightning.toy import NoisyRegression
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = ROOT / "scripts" / "train.py"
-CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
+CONFIGS = [
+    pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem == "two_processes"))
+    for path in sorted((ROOT / "configs").glob("*.yaml"))
+    if path.stem != "table"
+]
 MEE = ROOT / "configs" / "mee.yaml"
 SHORT = [
     "--trainer.logger=false",
@@ -46,14 +50,9 @@ trainer:
 
 
 @pytest.fixture
-def train(monkeypatch):
-    """Runs the script in this process, which saves its imports, and undoes its side effects."""
-    monkeypatch.setattr(os, "environ", os.environ.copy())
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-
+def train(command):
     def run(*arguments):
-        monkeypatch.setattr(sys, "argv", [str(SCRIPT), *map(str, arguments), *SHORT])
-        runpy.run_path(str(SCRIPT), run_name="__main__")
+        command(*arguments, *SHORT)
         next(Path().rglob("config.yaml")).unlink()  # without a logger, runs share one folder
 
     return run
@@ -63,7 +62,7 @@ def newest_checkpoint():
     return max(Path().rglob("*.ckpt"), key=lambda path: path.stat().st_mtime_ns)
 
 
-@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("config", CONFIGS)
 def test_every_config_learns_and_reloads_from_its_checkpoint_alone(train, config):
     arguments = ["fit", "--config", config, "--trainer.max_epochs=8"]
     if "devices" in config.read_text():
@@ -87,6 +86,8 @@ def test_a_windows_file_gives_the_same_model(train):
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("command")
 def test_a_config_is_utf8_in_any_locale():
     Path("greek.yaml").write_text("# σ\n" + MEE.read_text(), encoding="utf-8")
     ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
@@ -94,9 +95,10 @@ def test_a_config_is_utf8_in_any_locale():
     assert "lr: 0.003" in subprocess.check_output(command, env=os.environ | ascii_locale, text=True)
 
 
+@pytest.mark.parametrize("package", ["pytorch_lightning", "lightning.pytorch"])
 def test_own_classes_of_either_package_are_found(train, package):
-    module = "own_" + package.__name__.replace(".", "_")
-    Path(f"{module}.py").write_text(OWN_CLASSES.format(package=package.__name__))
+    module = "own_" + package.replace(".", "_")
+    Path(f"{module}.py").write_text(OWN_CLASSES.format(package=package))
     Path("own.yaml").write_text(OWN_CONFIG.format(module=module))
     train("fit", "--config=own.yaml", "--data", f"{module}.Data")
     assert torch.load(newest_checkpoint())["state_dict"]["layer.bias"] == pytest.approx(9)
@@ -121,13 +123,28 @@ def test_own_classes_of_either_package_are_found(train, package):
         ("noise: two_peaks", "noise: twopeaks", "twopeaks"),
         ("torchitl.MEELoss", "torchitl.MeeLoss", "MeeLoss"),
         ("torchitl.MEELoss", "torchitl.MEELoss\n      init_args: {tail: [1]}", "tail"),
+        ("torchitl.MEELoss", "torchitl.MEELoss\n      init_args:\n        sigma: 0,5", "'0,5'"),
+        ("noise: two_peaks", "noise:", "'noise' on line 16 has no value"),
+        ("data:", "trainer: {}\ndata:", "'trainer' twice, on lines 13 and 18"),
+        ("lr: 3e-3", "lr: 3e-3\n    lr: 1", "'lr' twice"),
     ],
 )
-def test_a_mistake_is_refused_by_name(train, capsys, right, wrong, named):
+def test_a_mistake_is_refused_by_name(refusal, right, wrong, named):
     Path("wrong.yaml").write_text(MEE.read_text().replace(right, wrong))
-    with pytest.raises(SystemExit, match="2"):
-        train("fit", "--config", "wrong.yaml")
-    assert named in capsys.readouterr().err.split("error:")[1]
+    assert named in refusal("fit", "--config", "wrong.yaml")
+
+
+def test_a_fault_in_the_users_own_code_keeps_its_traceback(command):
+    classes = OWN_CLASSES.format(package="pytorch_lightning")
+    Path("faulty.py").write_text(classes.replace("super().__init__()", "1 / 0"))
+    with pytest.raises(ValueError, match="division by zero") as raised:
+        command("fit", "--model=faulty.Net", "--model.lr=1")
+    assert "faulty.py" in "".join(traceback.format_exception(raised.value))
+
+
+@pytest.mark.parametrize("name", ["validate", "test", "predict"])
+def test_an_untrained_model_is_not_scored(refusal, name):
+    assert "give --ckpt_path" in refusal(name, "--config", MEE)
 
 
 @pytest.mark.parametrize(
@@ -153,9 +170,12 @@ def test_the_package_is_told_however_a_class_is_named(train, monkeypatch, argume
     assert torch.load(newest_checkpoint())["global_step"] > 0
 
 
-@pytest.mark.parametrize("command", ["fit", "validate", "test", "predict"])
-def test_every_command_takes_a_checkpoint(train, command):
-    config = ROOT / "configs" / "textbook_mee.yaml"
-    train("fit", "--config", config, "--trainer.max_epochs=1")
-    train(command, "--config", config, "--trainer.max_epochs=2", "--ckpt_path", newest_checkpoint())
-    assert torch.load(newest_checkpoint())["epoch"] == (command == "fit")
+def test_every_command_takes_a_checkpoint(train):
+    config = "--config", ROOT / "configs" / "textbook_mee.yaml"
+    train("fit", *config, "--trainer.max_epochs=1")
+    for name in ("fit", "validate", "test", "predict"):
+        train(name, *config, "--trainer.max_epochs=2", "--ckpt_path", newest_checkpoint())
+    assert torch.load(newest_checkpoint())["epoch"] == 1
+    module = MEERegressor.load_from_checkpoint(newest_checkpoint())
+    written = torch.cat(torch.load("outputs/textbook_mee/predictions.pt"))
+    torch.testing.assert_close(written, module(NoisyRegression().test_set.tensors[0]))

@@ -1,0 +1,134 @@
+"""A file's cells as text, and the numbers that they spell."""
+
+import dataclasses
+import re
+import unicodedata
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+_MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
+_NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
+_MOST_NAMES_SHOWN = 12
+_LAYOUT_HINT = "Set separator if columns are parted otherwise, or skip_rows if there is a title"
+
+
+class TableError(ValueError):
+    """The table is not as the arguments describe it."""
+
+
+@dataclasses.dataclass
+class Dialect:
+    """How a file is written. `TableDataModule` describes the fields."""
+
+    separator: str = ","
+    decimal: str = "."
+    thousands: str | None = None
+    skip_rows: int = 0
+    encoding: str = "utf-8"
+    missing: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        self.separator = "\t" if self.separator == r"\t" else self.separator
+        for name in ("separator", "decimal", "thousands"):
+            if getattr(self, name) is not None and len(getattr(self, name)) != 1:
+                raise TableError(f"{name} must be one character, got {getattr(self, name)!r}")
+        if self.decimal == self.thousands:
+            raise TableError(f"decimal and thousands must differ, got {self.decimal!r} for both")
+
+
+class Table:
+    """The rows of a file that are not empty, as text, under the names in its header."""
+
+    def __init__(self, path: str, dialect: Dialect) -> None:
+        self.path, self.dialect = path, dialect
+        try:
+            # Opened here, as pandas would also fetch a URL.
+            with open(path, encoding=dialect.encoding, newline="") as file:
+                cells = pd.read_csv(
+                    file,
+                    sep=dialect.separator,
+                    header=None,  # or pandas would rename columns that share a name
+                    skiprows=dialect.skip_rows,
+                    skipinitialspace=True,
+                    dtype=str,
+                    na_filter=False,
+                )
+        except UnicodeError as error:
+            raise TableError(
+                f"{path} is not {dialect.encoding} text. Save it as CSV in UTF-8, "
+                "or set encoding, such as cp1252 or utf-16"
+            ) from error
+        except pd.errors.ParserError as error:
+            cause = str(error).strip().rpartition("error: ")[2]
+            raise TableError(f"cannot read {path}: {cause}. {_LAYOUT_HINT}") from error
+        except (OSError, LookupError, pd.errors.EmptyDataError) as error:
+            raise TableError(f"cannot read {path}: {error}") from error
+        cells = cells.fillna("")
+        cells = cells[cells.apply(lambda column: column.str.strip() != "").any(axis=1)]
+        if len(cells) < 2:
+            raise TableError(f"{path} needs a header and at least one row")
+        self.names = [_tidy(name) for name in cells.iloc[0]]
+        self.cells = cells.iloc[1:].reset_index(drop=True)
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def find(self, name: str) -> str:
+        """A column's name as the header spells it. Letter case counts only where it must."""
+        found = [own for own in self.names if own == _tidy(name)] or [
+            own for own in self.names if own.casefold() == _tidy(name).casefold()
+        ]
+        if len(found) > 1:
+            raise TableError(f"{self.path} has {len(found)} columns named {name!r}; rename them")
+        if not found:
+            raise TableError(
+                f"{self.path} has no column {name!r}, only {listed(self.names)}. {_LAYOUT_HINT}"
+            )
+        return found[0]
+
+    def text(self, name: str) -> pd.Series:
+        return self.cells[self.names.index(self.find(name))].map(_tidy)
+
+    def parse(self, name: str) -> tuple[np.ndarray, pd.Series]:
+        """A column in float64, NaN where a cell is no number; and those that are not missing."""
+        dialect, text = self.dialect, self.text(name)
+        codes, distinct = text.factorize()
+        plain = spelled = pd.Series(distinct)
+        if dialect.thousands is not None:
+            mark, point = re.escape(dialect.thousands), re.escape(dialect.decimal)
+            is_grouped = plain.str.fullmatch(rf"[+-]?[1-9]\d{{0,2}}({mark}\d{{3}})+({point}\d*)?")
+            plain = plain.mask(is_grouped, plain.str.replace(dialect.thousands, ""))
+        if dialect.decimal != ".":  # they change places, so that a point is no longer valid
+            plain = plain.str.translate({ord(dialect.decimal): ".", ord("."): dialect.decimal})
+        markers = [*_MISSING, *(marker.strip().casefold() for marker in dialect.missing)]
+        is_missing = spelled.str.casefold().isin(markers)
+        numbers = plain.where(plain.str.fullmatch(_NUMBER) & ~is_missing).astype(float).to_numpy()
+        is_other = ~np.isfinite(numbers) & ~is_missing.to_numpy()
+        return numbers[codes], text[is_other[codes]]
+
+    def numbers(self, name: str) -> np.ndarray:
+        """A column in float64, NaN where a value is missing."""
+        numbers, others = self.parse(name)
+        if len(others):
+            raise TableError(
+                f"{self.path}: {first_cell(name, others)}, which is no number. "
+                "Set decimal, thousands or missing to say how to read it"
+            )
+        return numbers
+
+
+def _tidy(text: str) -> str:
+    """Without spaces around it, and with each accent spelled in one way."""
+    return unicodedata.normalize("NFC", text.strip())
+
+
+def first_cell(name: str, cells: pd.Series) -> str:
+    return f"column {name!r} has {cells.iloc[0][:40]!r} in data row {cells.index[0] + 1}"
+
+
+def listed(names: Sequence[str]) -> str:
+    shown = ", ".join(repr(name[:60]) for name in names[:_MOST_NAMES_SHOWN])
+    rest = len(names) - _MOST_NAMES_SHOWN
+    return f"{shown} and {rest} more" if rest > 0 else shown
