@@ -184,3 +184,17 @@ def test_a_compiled_graph_gives_no_wrong_second_derivative():
     torch.testing.assert_close(
         *(torch.autograd.grad(each.square().sum(), x) for each in (gradient, eager))
     )
+
+
+@pytest.mark.parametrize("dimensions", [13, 16, 64, 384])
+@pytest.mark.parametrize("alpha", [0, 0.1, 0.5])
+def test_low_orders_do_not_count_the_rounding_of_long_sums(dimensions, alpha):
+    modes = torch.linalg.qr(torch.randn(dimensions, 12)).Q.T
+    for x in (modes.repeat(5000, 1), modes.repeat_interleave(5000, 0)):
+        assert F.gram_entropy(x.T @ x, alpha=alpha).exp() == pytest.approx(12, rel=1e-4)
+
+
+def test_low_orders_count_small_eigenvalues_that_are_real():
+    values = torch.tensor([1, 1e-2, 1e-4, 1e-5, 0, 0])
+    basis = torch.linalg.qr(torch.randn(6, 6)).Q
+    assert F.gram_entropy(basis * values @ basis.T, alpha=0).exp() == pytest.approx(4)

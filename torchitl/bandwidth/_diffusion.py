@@ -74,7 +74,7 @@ def _largest_root(energies: np.ndarray, count: int) -> tuple[float, bool]:
 
 @jit_reordered
 def _excess(time: float, energies: np.ndarray, count: int) -> float:
-    """How much t exceeds its plug-in value, as a share of both."""
+    """How much t exceeds its plug-in value, relative to their sum."""
     pilot = time
     for order in range(_STAGES, 1, -1):
         roughness = 1e-300

@@ -1,17 +1,14 @@
 """The width that keeps typical pairs of samples within the kernel's reach."""
 
 import functools
-import math
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from torchitl._core.devices import can_read
-from torchitl._core.order import Values, median_of_positive
+from torchitl._core.order import Values
 from torchitl.bandwidth._operator import apply_rule
-from torchitl.kernels.torch.tiled import row_tiles
+from torchitl.kernels.pair_median import PairMedian, median_distance
 
 _ALL_PAIRS_UP_TO = 64
 _WIDE = 64  # dimensions
@@ -24,7 +21,8 @@ def median(x: Tensor, *, weights: Tensor | None = None) -> Tensor:
     """Half the median of the non-zero distances between samples.
 
     A typical pair then has the kernel value 1/e, in any dimension. Above 64 samples the median is
-    taken over a fixed choice of 2016 pairs, so it is repeatable and draws no random number.
+    taken over a fixed choice of 2016 pairs, so it draws no random number, but it changes by a few
+    percent with the order of the rows. `robust_rms` does not.
 
     Args:
         x: Samples, (N,), (N, d) or (..., N, d).
@@ -41,57 +39,41 @@ def median(x: Tensor, *, weights: Tensor | None = None) -> Tensor:
 
 
 def width_of(points: Tensor, present: Tensor | None) -> Values:
-    if present is None and can_read(points) and points.numel():
-        found = _compiled_median(points)
-        if found is not None:
-            return found / 2
-    if present is not None:
+    size, dimensions = points.shape[-2:]
+    if present is None:
+        choose = _remembered_pairs if can_read(points) else _chosen_pairs
+        first, second = choose(size, dimensions, points.device, None)
+    else:
         # Padding moves to the end, and becomes a copy of the first sample.
         present, order = present.to(torch.uint8).sort(dim=-1, descending=True, stable=True)
         points = points.take_along_dim(order[..., None], -2)
         points = points.where(present[..., None] != 0, points[..., :1, :])
-    extent = (points.amax(-2) - points.amin(-2)).amax(-1)[..., None, None]
-    typical = median_of_positive(_distances(*_subsample(points, present)))[..., None]
+        first, second = _chosen_pairs(size, dimensions, points.device, present)
+    typical = median_distance(PairMedian(points, first, second))[..., None]
+    if can_read(typical) and (values := typical.numpy()).all():
+        return values / 2
     # If all chosen pairs are ties, the few other samples set the scale.
+    extent = (points.amax(-2) - points.amin(-2)).amax(-1)[..., None, None]
     return torch.where(typical > 0, typical, extent) / 2
 
 
-def _compiled_median(points: Tensor) -> Any:
-    """The usual case, many times faster. None if all pairs tie, or squares are out of range."""
-    from torchitl.bandwidth._pair_median import median_distances
-
-    *batch, size, dimensions = points.shape
-    sets = points.contiguous().numpy().reshape(-1, size, dimensions)
-    medians = median_distances(sets, *_cached_pairs(size, dimensions))
-    in_range = np.count_nonzero((medians > 1e-140) & (medians < math.inf)) == len(medians)
-    return medians.reshape(*batch, 1, 1) if in_range else None
-
-
-@functools.lru_cache(maxsize=16)
-def _cached_pairs(size: int, dimensions: int) -> list[Any]:
-    """The samples that `_distances` would pair after `_subsample`."""
-    cpu = torch.device("cpu")
-    chosen = (
-        _scattered(size, cpu)
-        if _is_subsampled(size, dimensions)
-        else torch.arange(size, device=cpu)
-    )
-    return [chosen[each].numpy().astype(np.uint64) for each in _pairs(len(chosen), cpu, None)]
-
-
-def _is_subsampled(size: int, dimensions: int) -> bool:
-    """In many dimensions the distances among 64 samples are as good as any."""
-    return size > _ALL_PAIRS_UP_TO and dimensions >= _WIDE
-
-
-def _subsample(points: Tensor, present: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    size, dimensions = points.shape[-2:]
-    if not _is_subsampled(size, dimensions):
-        return points, present
+def _chosen_pairs(
+    size: int, dimensions: int, device: torch.device, present: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Two indices for each pair. In many dimensions, those among 64 samples are as good as any."""
+    if size <= _ALL_PAIRS_UP_TO or dimensions < _WIDE:
+        return _pairs(size, device, present)
     if present is None:
-        return _take(points, _scattered(size, points.device)), None
-    count = present.sum(-1, keepdim=True).clamp(min=_ALL_PAIRS_UP_TO)
-    return _take(points, _scattered(count, points.device)), present[..., :_ALL_PAIRS_UP_TO]
+        count, kept = size, None
+    else:
+        count = present.sum(-1, keepdim=True).clamp(min=_ALL_PAIRS_UP_TO)  # type: ignore[assignment]
+        kept = present[..., :_ALL_PAIRS_UP_TO]
+    samples = _scattered(count, device)
+    first, second = _pairs(_ALL_PAIRS_UP_TO, device, kept)
+    return samples.gather(-1, first), samples.gather(-1, second)
+
+
+_remembered_pairs = functools.lru_cache(maxsize=16)(_chosen_pairs)
 
 
 def _scattered(count: Tensor | int, device: torch.device) -> Tensor:
@@ -99,18 +81,6 @@ def _scattered(count: Tensor | int, device: torch.device) -> Tensor:
     numbers = torch.arange(_ALL_PAIRS_UP_TO, device=device)
     start, end = numbers * count // _ALL_PAIRS_UP_TO, (numbers + 1) * count // _ALL_PAIRS_UP_TO
     return start + ((numbers * _STEPS[0] & 0xFFFFFFFF) * (end - start) >> 32)
-
-
-def _distances(points: Tensor, present: Tensor | None) -> Tensor:
-    """Of the chosen pairs, (..., pairs)."""
-    size = points.shape[-2]
-    first, second = _pairs(size, points.device, present)
-    # A few pairs at a time: all at once would be many times the size of a small, wide batch.
-    runs = row_tiles(first[..., None], points.numel() // size)
-    differences = (
-        _take(points, first[..., run]).sub_(_take(points, second[..., run])) for run in runs
-    )
-    return torch.cat([_lengths(each) for each in differences], -1)
 
 
 def _pairs(size: int, device: torch.device, present: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -128,17 +98,3 @@ def _pairs(size: int, device: torch.device, present: Tensor | None) -> tuple[Ten
         first = first.where(count > _ALL_PAIRS_UP_TO, every[0] * (every[0] < count))
         second = second.where(count > _ALL_PAIRS_UP_TO, every[1] * (every[0] < count))
     return first, second
-
-
-def _take(points: Tensor, indices: Tensor) -> Tensor:
-    if indices.ndim == 1:
-        return points.index_select(-2, indices)
-    return points.take_along_dim(indices[..., None], -2)
-
-
-def _lengths(vectors: Tensor) -> Tensor:
-    if vectors.shape[-1] == 1:
-        return vectors.abs_().squeeze(-1)
-    # Each at unit scale, where its squares neither overflow nor vanish.
-    unit = vectors.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(vectors.dtype).tiny)
-    return torch.linalg.vector_norm(vectors.div_(unit), dim=-1) * unit.squeeze(-1)

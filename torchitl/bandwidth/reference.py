@@ -20,7 +20,7 @@ def silverman(x: Tensor, *, weights: Tensor | None = None) -> Tensor:
         σ = (4 / (d + 2) N)^(1 / (d + 4)) · min(std, IQR / 1.349)
 
     The std stands alone where the interquartile range is 0. In many dimensions the rule is too
-    narrow to leave a gradient; use `median` there.
+    narrow to leave a gradient; use `robust_rms` there.
 
     Args:
         x: Samples, (N,), (N, d) or (..., N, d).

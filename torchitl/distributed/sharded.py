@@ -16,8 +16,8 @@ from torchitl.distributed.exchange import (
     scale_gradient,
     world_size,
 )
+from torchitl.functional._estimates import one_set, two_sets
 from torchitl.functional._parzen import Parzen
-from torchitl.functional._samples import one_set, two_sets
 from torchitl.functional._sigma import Sigma, named_rule
 from torchitl.kernels import Width, log_mean_kernel
 

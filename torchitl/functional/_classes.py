@@ -30,8 +30,8 @@ class Classes(NamedTuple):
         ordered, order = labels.sort()
         starts = (ordered != torch.cat([ordered[..., :1], ordered[..., :-1]], -1)).cumsum(-1)
         ranks = torch.zeros_like(starts).scatter(-1, order, starts)
-        poison = (labels * 0).to(x.points.dtype)
-        return cls(poison.add(ranks, alpha=_CLASS_DISTANCE)[..., None], ranks, x.weights)
+        nan_if_bad = (labels * 0).to(x.points.dtype)
+        return cls(nan_if_bad.add(ranks, alpha=_CLASS_DISTANCE)[..., None], ranks, x.weights)
 
     def joined_with(self, x: Parzen) -> Parzen:
         sigma = unit = x.sigma

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from torchitl._core.inputs import batch_shape, check_device, check_flag, result_dtype
 from torchitl.functional._classes import Classes, with_classes
+from torchitl.functional._estimates import one_set
 from torchitl.functional._parzen import Parzen
-from torchitl.functional._samples import one_set
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import concatenated
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchitl.kernels.pairs import MAX_EXPONENT
 
 
-def log_power_mean(logs: Tensor, weights: Tensor | None, power: float) -> Tensor:
+def log_power_mean(logs: Tensor, *, power: float, weights: Tensor | None = None) -> Tensor:
     """`log (Σ weights · values^power)^(1/power)` along the last axis, continuous in `power`.
 
     Every Rényi measure is such a mean, with `power = α - 1`. The weights sum to 1.

@@ -15,6 +15,11 @@ from torchitl.functional._means import sum_of_others, weighted_mean
 from torchitl.kernels import Width, log_kernel_field, log_mean_kernel
 
 _LOG_2_ROOT_PI = math.log(2 * math.sqrt(math.pi))
+# Under it, the digits of a value or gradient that is small beside its normaliser would be lost.
+_LEAST_LOG_NORMALISER = {
+    dtype: math.log(torch.finfo(dtype).tiny / torch.finfo(dtype).eps)
+    for dtype in (torch.float32, torch.float64)
+}
 
 
 class Parzen(NamedTuple):
@@ -36,13 +41,17 @@ class Parzen(NamedTuple):
         # Not as the `alpha` of one subtraction, which inductor ignores if it is a symbolic size.
         return logs * -(dimensions // sigma.shape[-1]) - dimensions * _LOG_2_ROOT_PI
 
+    def log_density_unit(self, instead: str) -> Tensor | float:
+        """`log_normaliser` for a result that leaves the log domain. See `in_range`."""
+        return in_range(self.log_normaliser(), self.dtype, instead)
+
     def log_potential(self, leave_one_out: bool = False) -> Tensor:
         """The log of the mean kernel over pairs of this set, (...)."""
         check_flag("leave_one_out", leave_one_out)
         if not leave_one_out:
             return log_mean_kernel(self.points, None, self.sigma, self.weights)
-        others = self._share_of_others()
-        value = log_mean_kernel(self.points, None, self.sigma, self.weights, None, True)
+        others = self._weight_of_others()
+        value = log_mean_kernel(self.points, None, self.sigma, self.weights, leave_one_out=True)
         if isinstance(others, float):
             return value - math.log(others)
         return value - weighted_mean(others, self.weights).log()
@@ -58,8 +67,8 @@ class Parzen(NamedTuple):
         return log_kernel_field(at, self.points, self.sigma, self.weights)
 
     def log_field_of_others(self) -> tuple[Tensor, Tensor | None]:
-        """`log_field` without each sample's own term, and each sample's share of those pairs."""
-        others = self._share_of_others()
+        """`log_field` without each sample's own term, and its weight among the pairs left."""
+        others = self._weight_of_others()
         field = log_kernel_field(self.points, None, self.sigma, self.weights, leave_one_out=True)
         field = field - (others.log() if isinstance(others, Tensor) else math.log(others))
         if self.weights is None:
@@ -89,7 +98,7 @@ class Parzen(NamedTuple):
     def result(self, value: Tensor) -> Tensor:
         return value if value.dtype == self.dtype else value.to(self.dtype)
 
-    def _share_of_others(self) -> Tensor | float:
+    def _weight_of_others(self) -> Tensor | float:
         count = self.points.shape[-2]
         if count < 2:
             raise ValueError(f"leave_one_out needs at least 2 samples, but x has {count}")
@@ -103,6 +112,27 @@ class Parzen(NamedTuple):
         if torch.compiler.is_compiling():  # the logarithm of a number would fix the size
             return 1 - 1 / self.points.new_full((1,), count)
         return (count - 1) / count
+
+
+def in_range(log_normaliser: Tensor | float, dtype: torch.dtype, instead: str) -> Tensor | float:
+    """The log normaliser of a measure that has the units of a density.
+
+    If the measure and its gradient would underflow, that is an error, or NaN where the value cannot
+    be read. `instead` names the function to use.
+    """
+    least = _LEAST_LOG_NORMALISER[dtype]
+    if isinstance(log_normaliser, Tensor):
+        if not can_read(log_normaliser):
+            return log_normaliser + torch.where(log_normaliser < least, math.nan, 0)
+        underflows = bool((log_normaliser < least).any())
+    else:
+        underflows = log_normaliser < least
+    if underflows:
+        raise ValueError(
+            f"this measure has the units of a density, which is below {math.exp(least):.0e} for so "
+            f"wide a sigma in so many dimensions, and underflows in {dtype}; use {instead}"
+        )
+    return log_normaliser
 
 
 def times_exp(value: Tensor, log_factor: Tensor | float) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchitl._core.devices import can_read
-from torchitl.functional._eigen import eigen, eigen_for_float32
+from torchitl.functional._eigensolvers import eigen, eigen_for_float32
 from torchitl.functional._means import log_power_mean
 
 
@@ -28,7 +28,7 @@ class Spectrum(NamedTuple):
     ) -> "Spectrum":
         matrix, count = matrix.detach(), matrix.shape[-1]
         size = torch.linalg.matrix_norm(matrix)[..., None]
-        # The solver raises on NaN, which must reach the result instead.
+        # The eigensolver raises on NaN, which must reach the result instead.
         readable = can_read(matrix)
         solved = matrix if readable and size.isfinite().all() else matrix.nan_to_num(0, 0, 0)
         shortcuts = readable and precision.result == torch.float32
@@ -41,18 +41,22 @@ class Spectrum(NamedTuple):
             max(entries, torch.finfo(values.dtype).eps)
         )
         values = values.to(matrix.dtype)
+        if alpha < 1:
+            floor = floor.maximum(_noise_of_sums(values, entries))
         if readable and indefinite.any():
             raise ValueError(
                 f"a Gram matrix must be positive semi-definite, got the eigenvalue {values.min():g}"
             )
-        poison = (size * 0).masked_fill(indefinite, math.nan)
-        return cls(values.masked_fill(values <= floor, 0) + poison, floor, basis, alpha)
+        nan_if_bad = (size * 0).masked_fill(indefinite, math.nan)
+        return cls(values.masked_fill(values <= floor, 0) + nan_if_bad, floor, basis, alpha)
 
     def entropy(self, values: Tensor | None = None) -> Tensor:
         zero = self.values == 0
         values = self.values if values is None else values.masked_fill(zero, 0)
         shares = values / values.sum(-1, keepdim=True)
-        return -log_power_mean(shares.masked_fill(zero, 1).log(), shares, self.alpha - 1)
+        return -log_power_mean(
+            shares.masked_fill(zero, 1).log(), power=self.alpha - 1, weights=shares
+        )
 
     def slopes(self, entropy: Tensor) -> Tensor:
         """The entropy's derivative by each eigenvalue."""
@@ -84,3 +88,15 @@ class Spectrum(NamedTuple):
         bends = torch.where(tied, at_ties, (slopes[..., :, None] - slopes[..., None, :]) / gaps)
         own = torch.eye(values.shape[-1], dtype=torch.bool, device=values.device)
         return bends.masked_fill(own | (middles == 0), 0)
+
+
+def _noise_of_sums(values: Tensor, eps: float) -> Tensor:
+    """A bound on the eigenvalues that rounding adds to a matrix whose entries are long sums.
+
+    Orders below 1 magnify the smallest eigenvalues, and would count each of those. Rounding falls
+    on both sides of 0, so the lowest eigenvalue shows its size. Where too few are 0 for that, a few
+    roundings of each entry are assumed; half precision sums in float32.
+    """
+    trace = values.sum(-1, keepdim=True)
+    assumed = 8 * min(eps, torch.finfo(torch.float32).eps) / math.sqrt(values.shape[-1]) * trace
+    return assumed.maximum(-4 * values[..., :1])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchitl._core.inputs import check_flag, paired, result_dtype
 from torchitl.functional._error_statistics import median_size
+from torchitl.functional._estimates import in_one_space
 from torchitl.functional._joint import check_same_count
 from torchitl.functional._means import weighted_mean
 from torchitl.functional._parzen import normalised, per_sample
@@ -22,7 +23,6 @@ from torchitl.functional._reduction import (
     sample_weights,
     summed,
 )
-from torchitl.functional._samples import in_one_space
 from torchitl.functional._sigma import Sigma, checked_sigma, resolve_sigma
 from torchitl.kernels import Width
 
@@ -59,7 +59,7 @@ def correntropy(
         for each in in_one_space({"x": x, "y": y}, sigma, [("weights", weights)] * 2)
     )
     check_same_count({"x": p, "y": q})
-    normaliser = p.log_normaliser()
+    normaliser = p.log_density_unit(instead="correntropy_loss, which has no such factor")
     exponents = _exponents(p.points - q.points, 2 * p.sigma).sum(-1)
     value = weighted_mean(normalised(exponents, per_sample(normaliser)), p.weights)
     return p.result(value - normalised(p.log_cross_potential(q), normaliser) if centered else value)

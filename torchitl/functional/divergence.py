@@ -5,11 +5,11 @@ from torch import Tensor
 from torchitl._core.devices import can_read, widest_float, without_autocast
 from torchitl._core.inputs import as_alpha, batch_shape, check_tensor, result_dtype, with_batch
 from torchitl._core.weights import as_weights
-from torchitl.functional._conditional import Fields, conditional_fields
+from torchitl.functional._conditional import ConditionalFields, conditional_fields
+from torchitl.functional._estimates import in_one_space, one_set, two_sets
 from torchitl.functional._joint import aligned, check_same_count, second_sigma
 from torchitl.functional._means import log_power_mean
 from torchitl.functional._parzen import times_exp
-from torchitl.functional._samples import in_one_space, one_set, two_sets
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import log_channel_fields
 from torchitl.kernels.cauchy_schwarz import CSDivergence, cauchy_schwarz
@@ -60,7 +60,7 @@ def euclidean_divergence(
         D = V(x, x) + V(y, y) - 2 V(x, y)
 
     The arguments and shapes are those of `cs_divergence`. Unlike that measure it has the units of
-    a density, and leaves the range of floats in hundreds of dimensions.
+    a density, and underflows in dozens of dimensions, which is an error. `mmd` does not.
 
     Example:
         >>> euclidean_divergence(torch.tensor([0.0, 0.5, 3.0]), torch.tensor([0.0, 1.0, 2.0]), 1.0)
@@ -68,9 +68,8 @@ def euclidean_divergence(
     """
     p, q = two_sets(x, y, sigma, weights_x, weights_y)
     within = p.log_potential().exp() + q.log_potential().exp()
-    return p.result(
-        times_exp(within.sub(p.log_cross_potential(q).exp(), alpha=2), p.log_normaliser())
-    )
+    unit = p.log_density_unit(instead="mmd, which is the same without that factor")
+    return p.result(times_exp(within.sub(p.log_cross_potential(q).exp(), alpha=2), unit))
 
 
 def renyi_divergence(
@@ -96,7 +95,9 @@ def renyi_divergence(
     """
     power = as_alpha(alpha) - 1
     p, q = two_sets(x, y, sigma, weights_x, weights_y)
-    return p.result(log_power_mean(p.log_field() - q.log_field(p.points), p.weights, power))
+    return p.result(
+        log_power_mean(p.log_field() - q.log_field(p.points), power=power, weights=p.weights)
+    )
 
 
 def conditional_cs_divergence(
@@ -134,7 +135,7 @@ def conditional_cs_divergence(
     return p_x.result(_own_less_cross(first) + _own_less_cross(second))
 
 
-def _own_less_cross(at: Fields) -> Tensor:
+def _own_less_cross(at: ConditionalFields) -> Tensor:
     """T(a, b; a, b) - T(a, b; c, d)."""
     own, cross = at.own_joint.sub(at.own, alpha=2), at.other_joint - at.other - at.own
     return own.logsumexp(-1) - cross.logsumexp(-1)
@@ -178,11 +179,11 @@ def group_cs_divergence(x: Tensor, assignments: Tensor, sigma: Sigma) -> Tensor:
     # For each group b, all other groups' scaled weights meet b's field at once.
     with without_autocast(pairs):
         others = (pairs @ (weights * scales).to(pairs.dtype)).to(scales.dtype) * scales
-    return p.result(-2 * log_power_mean(fields.flatten(-2), others.flatten(-2), 1))
+    return p.result(-2 * log_power_mean(fields.flatten(-2), power=1, weights=others.flatten(-2)))
 
 
 def _groups(members: Tensor) -> tuple[Tensor, Tensor]:
-    """The (..., K, N) members, with any in place of an empty group, and each pair's share of the
+    """The (..., K, N) members, with any in place of an empty group, and each pair's weight in the
     mean, (..., K, K). That is in float64 where there is one, which TF32 spares."""
     filled = members.any(-1, keepdim=True)
     pairs = (filled & filled.mT).to(widest_float(members.device))

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from torchitl._core.inputs import as_alpha, check_flag
+from torchitl.functional._estimates import one_set
 from torchitl.functional._means import log_power_mean
-from torchitl.functional._samples import one_set
 from torchitl.functional._sigma import Sigma
 
 
@@ -57,4 +57,4 @@ def renyi_entropy(
     check_flag("leave_one_out", leave_one_out)
     p = one_set(x, sigma, weights)
     field, shares = p.log_field_of_others() if leave_one_out else (p.log_field(), p.weights)
-    return p.result(-p.log_normaliser() - log_power_mean(field, shares, power))
+    return p.result(-p.log_normaliser() - log_power_mean(field, power=power, weights=shares))

@@ -15,7 +15,7 @@ from torchitl._core.inputs import (
     check_tensor,
     result_dtype,
 )
-from torchitl.functional._spectral import check_matrix_size, spectral_entropy
+from torchitl.functional._matrix_autograd import check_matrix_size, spectral_entropy
 from torchitl.functional._spectrum import Precision
 
 

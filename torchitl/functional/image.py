@@ -82,7 +82,7 @@ def image_mutual_information(
         for each in (joint, joint.sum(-1, keepdim=True), joint.sum(-2, keepdim=True))
     )
     log_ratio = (log_joint - log_x - log_y).flatten(-2)
-    information = log_power_mean(log_ratio, joint.flatten(-2), settings.alpha - 1)
+    information = log_power_mean(log_ratio, power=settings.alpha - 1, weights=joint.flatten(-2))
     if normalized:  # the window gives even constant images an entropy above 0
         information = 1 - information / (joint * log_joint).sum((-2, -1))
     return information.to(dtype)

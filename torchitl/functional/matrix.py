@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from torchitl._core.inputs import as_alpha, check_list
+from torchitl.functional._estimates import one_set
 from torchitl.functional._joint import aligned, joint, two_variables
+from torchitl.functional._matrix_autograd import check_matrix_size, spectral_entropy
 from torchitl.functional._parzen import Parzen
-from torchitl.functional._samples import one_set
 from torchitl.functional._sigma import Sigma
-from torchitl.functional._spectral import check_matrix_size, spectral_entropy
 from torchitl.functional._spectrum import Precision
 from torchitl.kernels import log_mean_kernel_near_one
 from torchitl.kernels.gram import gram_matrix, log_trace_of_power

@@ -9,7 +9,7 @@ from torchitl._core.inputs import as_alpha
 from torchitl.functional._classes import Classes
 from torchitl.functional._joint import joint, paired_variables
 from torchitl.functional._means import log_power_mean, weighted_mean
-from torchitl.functional._parzen import Parzen, times_exp
+from torchitl.functional._parzen import Parzen, in_range, times_exp
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import log_joint_fields
 
@@ -67,7 +67,8 @@ def euclidean_mutual_information(
         I = J + M - 2C
 
     The terms, arguments and shapes are those of `cs_mutual_information`. Unlike that measure it
-    has the units of a density, and leaves the range of floats in hundreds of dimensions.
+    has the units of a density, and underflows in dozens of dimensions, which is an error.
+    `hsic` does not.
 
     Example:
         >>> x, y = torch.tensor([0.0, 0.5, 3.0]), torch.tensor([0.0, 1.0, 2.0])
@@ -75,7 +76,11 @@ def euclidean_mutual_information(
         tensor(0.0052)
     """
     pair = _Pair(*paired_variables(x, y, sigma, sigma_y, weights, discrete_y=discrete_y))
-    normaliser = pair.x.log_normaliser() + pair.y.log_normaliser()
+    normaliser = in_range(
+        pair.x.log_normaliser() + pair.y.log_normaliser(),
+        pair.x.dtype,
+        instead="hsic, which is the same without that factor",
+    )
     together, apart, cross = pair.potentials()
     return pair.x.result(times_exp((together + apart).sub(cross, alpha=2), normaliser))
 
@@ -105,7 +110,7 @@ def renyi_mutual_information(
     power = as_alpha(alpha) - 1
     pair = _Pair(*paired_variables(x, y, sigma, sigma_y, weights, discrete_y=discrete_y))
     of_x, of_y, of_both = pair.log_fields()
-    return pair.x.result(log_power_mean(of_both - of_x - of_y, pair.x.weights, power))
+    return pair.x.result(log_power_mean(of_both - of_x - of_y, power=power, weights=pair.x.weights))
 
 
 class _Pair(NamedTuple):

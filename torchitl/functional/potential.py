@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torchitl._core.inputs import check_tensor
+from torchitl.functional._estimates import one_set, set_and_queries, two_sets
 from torchitl.functional._parzen import normalised, per_sample
-from torchitl.functional._samples import one_set, set_and_queries, two_sets
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import kernel_pull
 
@@ -21,7 +21,7 @@ def information_potential(
 
         V(x, x) = mean_ij G(x_i - x_j; 2σ²)
 
-    In hundreds of dimensions V leaves the range of floats; `quadratic_entropy` does not.
+    In dozens of dimensions V underflows, which is an error; `quadratic_entropy` does not.
 
     Args:
         x: Samples, (N,), (N, d) or (..., N, d).
@@ -37,7 +37,8 @@ def information_potential(
         tensor(0.1727)
     """
     p = one_set(x, sigma, weights)
-    return p.result(normalised(p.log_potential(leave_one_out), p.log_normaliser()))
+    unit = p.log_density_unit(instead="quadratic_entropy, which is minus its logarithm")
+    return p.result(normalised(p.log_potential(leave_one_out), unit))
 
 
 def cross_information_potential(
@@ -68,7 +69,8 @@ def cross_information_potential(
         tensor(0.1833)
     """
     p, q = two_sets(x, y, sigma, weights_x, weights_y)
-    return p.result(normalised(p.log_cross_potential(q), p.log_normaliser()))
+    unit = p.log_density_unit(instead="cs_divergence or mmd")
+    return p.result(normalised(p.log_cross_potential(q), unit))
 
 
 def potential_field(
@@ -92,7 +94,8 @@ def potential_field(
         tensor([0.1923, 0.2021, 0.1237])
     """
     p, queries = set_and_queries(x, sigma, weights, at)
-    return p.result(normalised(p.log_field(queries), per_sample(p.log_normaliser())))
+    unit = p.log_density_unit(instead="parzen_log_density")
+    return p.result(normalised(p.log_field(queries), per_sample(unit)))
 
 
 def parzen_log_density(
@@ -143,7 +146,8 @@ def information_forces(
     """
     p, queries = set_and_queries(x, sigma, weights, at)
     rows, columns = (p.points, None) if queries is None else (queries, p.points)
-    forces = p.result(kernel_pull(rows, columns, p.sigma, p.weights, p.log_normaliser()))
+    unit = p.log_density_unit(instead="the gradient of parzen_log_density")
+    forces = p.result(kernel_pull(rows, columns, p.sigma, p.weights, unit))
     return forces.squeeze(-1) if (x if at is None else at).ndim <= 1 else forces
 
 
@@ -173,7 +177,8 @@ def pairwise_forces(x: Tensor, sigma: Sigma) -> Tensor:
         )
     width = p.sigma[..., None, :] if isinstance(p.sigma, Tensor) else p.sigma
     t = (p.points[..., None, :, :] - p.points[..., :, None, :]) / (2 * width)
-    exponent = per_sample(per_sample(p.log_normaliser())) - (t * t).sum(-1)
+    unit = p.log_density_unit(instead="the gradient of quadratic_entropy")
+    exponent = per_sample(per_sample(unit)) - (t * t).sum(-1)
     # The normaliser may overflow, and a sample must still not pull on itself.
     kernel = exponent.clamp(max=math.log(torch.finfo(t.dtype).max) - 1).exp().to(t.dtype)
     return p.result(kernel[..., None] * t / width)

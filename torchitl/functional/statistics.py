@@ -7,9 +7,9 @@ from torch import Tensor
 
 from torchitl._core.devices import can_read
 from torchitl._core.inputs import as_positive, check_flag
+from torchitl.functional._estimates import two_sets
 from torchitl.functional._joint import paired_variables
 from torchitl.functional._parzen import Parzen
-from torchitl.functional._samples import two_sets
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels.hsic import HSIC, independence_criterion
 from torchitl.kernels.mmd import MMD, squared_mmd

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from scipy.spatial.distance import cdist
 
-from torchitl.functional._samples import one_set
+from torchitl.functional._estimates import one_set
 
 _MAX_SQUARE_FOR_PRODUCT = 1e3  # |a|² + |b|² - 2ab is off by about 1e-16 |a|²
 _FACTOR_TOLERANCE = 1e-13

@@ -13,7 +13,9 @@ from torchitl.kernels.numba.cauchy_schwarz import cauchy_schwarz
 from torchitl.kernels.numba.hsic import hsic
 from torchitl.kernels.numba.mmd import mmd
 from torchitl.kernels.numba.moments import moments
+from torchitl.kernels.numba.pair_median import pair_median
 from torchitl.kernels.numba.rms_width import rms_width
+from torchitl.kernels.pair_median import PairMedian
 from torchitl.kernels.rms_width import RmsWidth
 from torchitl.kernels.shared import SharedFields
 
@@ -32,6 +34,7 @@ BACKEND = Backend(
         SharedFields: fast_forms.shared_fields,
         MEE: mee.loss,
         RmsWidth: rms_width,
+        PairMedian: pair_median,
         MMD: mmd,
         HSIC: hsic,
     },

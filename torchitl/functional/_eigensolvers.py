@@ -34,7 +34,7 @@ def eigen_for_float32(matrix: Tensor, alpha: float, vectors: bool) -> tuple[Tens
 
 
 def _float32_is_enough(matrix: Tensor, alpha: float) -> bool:
-    """A float32 solver is twice as fast, but blurs eigenvalues below 1e-7 of the largest.
+    """A float32 eigensolver is twice as fast, but blurs eigenvalues below 1e-7 of the largest.
 
     The gradient stays within 1e-5 if the matrix is near neither the identity nor all ones, and
     small eigenvalues either count for little or do not occur.

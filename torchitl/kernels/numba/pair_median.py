@@ -1,20 +1,29 @@
-"""The median distance of chosen pairs on the CPU, without a copy of their coordinates."""
+"""A fast form of `kernels.pair_median`, which gathers no coordinates."""
 
 import math
 
 import numpy as np
+import torch
 
 from torchitl._core.jit import jit, jit_reordered
+from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba.arrays import Array
+from torchitl.kernels.pair_median import PairMedian
 
 
-def median_distances(points: Array, first: Array, second: Array) -> Array:
-    """For each set of (B, N, d) points, of the distances that are not 0; or 0 if all are."""
-    squares, medians = np.empty((len(points), len(first))), np.zeros(len(points))
-    _squared_distances(points, first, second, squares)
+def pair_median(pairs: PairMedian, wanted: Wanted) -> Result | None:
+    """It declines pairs that differ between sets, and squares that leave the range of floats."""
+    points, first, second = pairs
+    if first.ndim > 1 or not points.numel():
+        return None
+    sets = points.contiguous().numpy().reshape(-1, *points.shape[-2:])  # a rule's own copy
+    squares, medians = np.empty((len(sets), len(first))), np.zeros(len(sets))
+    _squared_distances(sets, first.numpy().view(np.uint64), second.numpy().view(np.uint64), squares)
     squares.sort()
     _median_roots(squares, medians)
-    return medians
+    if np.count_nonzero((medians > 1e-140) & (medians < math.inf)) < len(medians):
+        return None
+    return torch.from_numpy(medians.astype(sets.dtype).reshape(*points.shape[:-2], 1)), None
 
 
 @jit_reordered
