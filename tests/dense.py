@@ -262,19 +262,21 @@ def hsic(x, y, sigma, sigma_y=None, unbiased=False, discrete_y=False, weights=No
         centring = torch.eye(x.shape[-2]) - w[..., None, :]
         return _mean_over_pairs(centring @ of_x @ centring.mT * of_y, w, w, False)
 
-    def sums_over_distinct(first, second):
-        """Of K_ij L_ij, K_ij L_iq and K_ij L_qr, times the weights of their indices."""
-        apart = 1 - torch.eye(x.shape[-2], dtype=torch.float64)
-        first, second = first * apart, second * apart
-        pairs = w[..., :, None] * w[..., None, :]
-        from_i = (second * w[..., None, :]).sum(-1, keepdim=True) - second * w[..., None, :]
-        touching = 2 * w[..., :, None] * from_i + 2 * (w[..., :, None] * from_i).mT
-        clear = (pairs * second).sum((-2, -1), keepdim=True) - touching - 2 * pairs * second
-        return torch.stack([(pairs * first * z).sum((-2, -1)) for z in (second, from_i, clear)])
+    # Given i and j, these are the sums over q and r that differ from them and from each other.
+    def over_the_rest(kernel):
+        kernel = kernel * apart
+        from_i = (kernel * w[..., None, :]).sum(-1, keepdim=True) - kernel * w[..., None, :]
+        touching = w[..., :, None] * from_i + (w[..., :, None] * from_i).mT + pairs * kernel
+        return (pairs * kernel).sum((-2, -1), keepdim=True) - 2 * touching
 
-    ones = torch.ones_like(of_x * of_y)
-    two, three, four = sums_over_distinct(of_x, of_y) / sums_over_distinct(ones, ones)
-    return two + four - 2 * three
+    apart = 1 - torch.eye(x.shape[-2], dtype=torch.float64)
+    pairs, left = w[..., :, None] * w[..., None, :] * apart, 1 - w[..., :, None] - w[..., None, :]
+    first, second = (of_y * apart * w[..., None, :] ** power for power in (1, 2))
+    of_i_and_q = (first.sum(-1, keepdim=True) - first) * left
+    of_i_and_q = of_i_and_q - (second.sum(-1, keepdim=True) - second)
+    rest = over_the_rest(torch.ones_like(of_y))
+    terms = of_x * (of_y * rest + over_the_rest(of_y) - 2 * of_i_and_q)
+    return (pairs * terms).sum((-2, -1)) / (pairs * rest).sum((-2, -1))
 
 
 def cka(x, y, sigma, weights=None):

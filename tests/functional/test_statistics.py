@@ -42,7 +42,8 @@ def test_weighted_unbiased_hsic_is_the_mean_over_distinct_quadruples():
     first, second = _kernel(x, 1), _kernel(y, 1)
     terms = first[i, j] * (second[i, j] + second[q, r] - 2 * second[i, q])
     expected = (products * terms).sum() / products.sum()
-    assert_near(F.hsic(x, y, 1.0, unbiased=True, weights=weights), expected, 1e-10)
+    for hsic in (F.hsic, dense.hsic):
+        assert_near(hsic(x, y, 1.0, unbiased=True, weights=weights), expected, 1e-10)
 
 
 @pytest.mark.parametrize("ours", [F.mmd, F.hsic])

@@ -20,6 +20,8 @@ from torchitl.kernels.rms_width import rms_width
 Rule = Callable[[Tensor], Tensor | float]
 Sigma = float | Tensor | str | Rule
 
+_FAR = 3  # times the root mean square distance of a target from its own mean
+
 
 def checked_sigma(name: str, sigma: Sigma) -> Sigma:
     """Refuse what can be refused without samples. A number becomes a float."""
@@ -68,6 +70,8 @@ def resolve_sigma(
     if rule is not None:
         sets = sets if differentiate else [each.detach() for each in sets]
         width = _differentiable_width(rule, sets, weights)
+        if width.requires_grad and sets[0].requires_grad != sets[-1].requires_grad:
+            width = width.detach().where(_is_far_from_target(sets, weights), width)
         return width.item() if is_fixed_number(width) else width
     from_rule = callable(sigma)
     if callable(sigma):
@@ -107,6 +111,28 @@ def _differentiable_width(
         shares = None if shares is None else shares[..., None, :].expand(columns.shape[:-1])
         smooth = rms_width(columns, shares).squeeze(-1).mT
     return width * (smooth / smooth.detach())
+
+
+def _is_far_from_target(sets: Sequence[Tensor], weights: Sequence[Tensor | None]) -> Tensor:
+    """Of two sets, whether the one with a gradient lies far outside the other, (..., 1, 1).
+
+    It could then lower a divergence by spreading out, which widens the kernel, and would never
+    arrive. So the width is held fixed for it. The target sets the scale, and nothing can collapse.
+    """
+    moving = int(sets[1].requires_grad)
+
+    def mean(values: Tensor, side: int) -> Tensor:
+        own = weights[side]
+        if own is None:
+            return values.mean(-2, keepdim=True)
+        return (values * own.detach()[..., None]).nan_to_num(0).sum(-2, keepdim=True)
+
+    centre = mean(sets[1 - moving], 1 - moving)
+    squares = [
+        mean((each.detach() - centre).square().sum(-1, keepdim=True), side)
+        for side, each in enumerate(sets)
+    ]
+    return squares[moving] > _FAR**2 * squares[1 - moving]
 
 
 def _mixture(

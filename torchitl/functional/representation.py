@@ -8,8 +8,8 @@ from torchitl._core.order import robust_centre
 from torchitl._core.weights import as_weights
 from torchitl.functional._alignment import alignment, linear_alignment
 from torchitl.functional._joint import two_variables
+from torchitl.functional._matrix_autograd import check_matrix_size, spectral_entropy
 from torchitl.functional._sigma import Sigma
-from torchitl.functional._spectral import check_matrix_size, spectral_entropy
 from torchitl.functional._spectrum import Precision
 from torchitl.functional.statistics import weights_of_enough
 from torchitl.kernels.hsic import HSIC, independence_criterion

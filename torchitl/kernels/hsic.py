@@ -4,9 +4,10 @@ With K and L the kernels of x and y, and means over the indices under the produc
 
     HSIC = mean K_ij L_ij + mean K_ij L_qr - 2 mean K_ij L_iq
 
-The unbiased form takes each mean over distinct indices only.
+The unbiased form takes them over quadruples of distinct indices only.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -65,30 +66,31 @@ def _weighted_reference(hsic: HSIC, weights: Tensor) -> Tensor:
     )
     w = w / w.sum(-1, keepdim=True)
     both, sigma_both = concatenated([x, y], [sigma, sigma_y])
-    f, g, h = (
-        log_kernel_field(points, None, width, w, leave_one_out=True).exp()
-        for points, width in ((x, sigma), (y, sigma_y), (both, sigma_both))
-    )
-    squares = (w * w).sum(-1, keepdim=True)
-    repeated = log_mean_kernel(both, None, sigma_both, w * w / squares, leave_one_out=True).exp()
-    return weighted_unbiased(w, f, g, h, repeated * squares[..., 0] ** 2)
+    variables = (x, sigma), (y, sigma_y), (both, sigma_both)
+
+    def row_sums(under: Tensor) -> list[Tensor]:
+        total = under.sum(-1, keepdim=True)
+        return [
+            log_kernel_field(points, None, width, under / total, leave_one_out=True).exp() * total
+            for points, width in variables
+        ]
+
+    return weighted_unbiased(w, row_sums(w), row_sums(w * w))
 
 
-def weighted_unbiased(w: Tensor, f: Tensor, g: Tensor, h: Tensor, repeated: Tensor) -> Tensor:
-    """The unbiased form under weights w that sum to 1, by inclusion and exclusion.
+def weighted_unbiased(w: Tensor, sums: Sequence[Tensor], square_sums: Sequence[Tensor]) -> Tensor:
+    """The mean of `K_ij (L_ij + L_qr - 2 L_iq)` over distinct indices, by inclusion and exclusion.
 
-    f, g and h are `Σ_j w_j` of K, L and K ∘ L, and `repeated` is `Σ_ij w_i² w_j² K_ij L_ij`, all
-    over i ≠ j.
+    The weights w sum to 1. `sums` are `Σ_j w_j` of K, L and K ∘ L over j ≠ i, and `square_sums`
+    are the same under w².
     """
-    p2, p3, p4 = ((w**power).sum(-1) for power in (2, 3, 4))
-    pairs = (w * h).sum(-1)
-    triples = (w * (f * g - w * h)).sum(-1)
-    quadruples = (w * f).sum(-1) * (w * g).sum(-1) - 4 * (w * w * f * g).sum(-1) + 2 * repeated
-    return (
-        pairs / (1 - p2)
-        + quadruples / (1 - 6 * p2 + 3 * p2**2 + 8 * p3 - 6 * p4)
-        - 2 * triples / (1 - 3 * p2 + 2 * p3)
-    )
+    (f, g, h), (f2, g2, h2), w2 = sums, square_sums, w * w
+    p2, p3, p4 = ((w**power).sum(-1, keepdim=True) for power in (2, 3, 4))
+    joint = w * h * (1 - p2 - 2 * w) + 2 * w2 * h2
+    crossed = 2 * w * (f * g * (1 + w) - f2 * g - f * g2)
+    apart = (w * f).sum(-1) * (w * g).sum(-1)
+    quadruples = 1 - 6 * p2 + 3 * p2**2 + 8 * p3 - 6 * p4
+    return ((joint - crossed).sum(-1) + apart) / quadruples[..., 0]
 
 
 independence_criterion = Operation(
