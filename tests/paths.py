@@ -70,7 +70,7 @@ PATHS = [
         witness="torchitl.kernels.torch.tiled.Differences",
         thresholds={
             "LINE_MIN_PARTNERS": _on_all_devices(math.inf),
-            "MATMUL_MIN_DIMENSIONS": math.inf,
+            "MATMUL_MIN_DIMENSIONS": _on_all_devices(math.inf),
             "TILE_ELEMENTS": _on_all_devices(5000),
         },
     ),
@@ -78,9 +78,9 @@ PATHS = [
         "matmul",
         "torch",
         dimensions=(2, 19),
-        witness="torchitl.kernels.torch.products._squared_norms",
+        witness="torchitl.kernels.torch.products._extended",
         thresholds={
-            "MATMUL_MIN_DIMENSIONS": 1,
+            "MATMUL_MIN_DIMENSIONS": _on_all_devices(1),
             "MATMUL_MIN_ELEMENTS": _on_all_devices(0),
             "TILE_ELEMENTS": _on_all_devices(2000),
         },

@@ -1,8 +1,8 @@
-"""Time value and gradient on a CUDA card, beside the peers and the targets.
+"""Check torchitl on a CUDA card, and time value and gradient beside the peers, as Markdown.
 
-python scripts/benchmarks/gpu.py [entropy] [exponentials] [mee] [narrow]
+python scripts/benchmarks/gpu.py [verdict] [modules] [mee] [entropy] [exponentials] [narrow]
 
-With --rehearse it runs its code on tiny CPU tensors instead, under TRITON_INTERPRET=1, and prints
+With --dry-run it runs its code on tiny CPU tensors instead, under TRITON_INTERPRET=1, and prints
 no figure.
 """
 
@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 import cells
+import snippets
 import torch
 import triton
 import triton.language as tl
@@ -40,16 +41,53 @@ def _on(backend: str, step: Step) -> Tensor:
         return step()
 
 
-def _loss_step(loss: torch.nn.Module, predicted: Tensor, wanted: Tensor) -> Tensor:
-    predicted.grad = None
-    value = loss(predicted, wanted)
+def _step(loss: Callable[..., Tensor], leaf: Tensor, *others: Tensor) -> Tensor:
+    leaf.grad = None
+    value = loss(leaf, *others)
     value.backward()
     return value
 
 
 class Benchmark:
-    def __init__(self, rehearse: bool) -> None:
-        self.rehearse, self.device = rehearse, "cpu" if rehearse else "cuda"
+    def __init__(self, dry_run: bool) -> None:
+        self.dry_run, self.device = dry_run, "cpu" if dry_run else "cuda"
+
+    def verdict(self) -> None:
+        """Each module at its defaults, against the torch back end in float64 on the CPU."""
+        worst = 0.0
+        for module, _, sets in self._some(
+            [*snippets.MODULES.values(), (torchitl.MEELoss, None, 2)]
+        ):
+            x = torch.randn(9 if self.dry_run else 301, 48)
+            results = []
+            for backend, like in ("triton", x.to(self.device)), ("torch", x.double()):
+                leaf = like.clone().requires_grad_()
+                with torchitl.use_backend(backend):
+                    value = module()(*[leaf, like**2][:sets])
+                results.append([value, *torch.autograd.grad(value, leaf)])
+            for found, expected in zip(*results, strict=True):
+                error = (found.cpu() - expected).norm() / expected.norm()
+                worst = max(worst, error.nan_to_num(1).item())
+        verdict = "right" if worst < 1e-5 else "WRONG"
+        print(f"\nVerdict: {verdict}; the largest relative error is {worst:.0e}.")
+        if worst >= 1e-5:
+            raise SystemExit(1)
+
+    def modules(self) -> None:
+        """At their default width, beside the snippet with the median rule."""
+        print_header("module", "N", "d", "triton, ms", "torch", "snippet", "speed-up")
+        shapes = [(32, 48), (256, 384), (2048, 48)]
+        for name, shape in self._some(
+            [(name, each) for name in snippets.MODULES for each in shapes]
+        ):
+            module, snippet, sets = snippets.MODULES[name]
+            x = torch.randn((9, 2) if self.dry_run else shape, device=self.device)
+            inputs = [x.requires_grad_(), x.detach() + torch.randn_like(x)][:sets]
+            seconds = self._race(
+                partial(_step, module(), *inputs), {"snippet": partial(_step, snippet, *inputs)}
+            )
+            ratio = seconds["snippet"] / seconds["triton"]
+            self._print([name, *shape], [*map(milliseconds, seconds.values()), f"{ratio:.1f}"])
 
     def entropy(self) -> None:
         """The target is over dense torch at N = 256, and otherwise over the best peer."""
@@ -60,7 +98,7 @@ class Benchmark:
             small = count == 256 and not sets
             cell = self._cell(count, dimensions, sets)
             torch.compiler.reset()
-            others = cell.peers(compiled=not small, libraries=not small and not self.rehearse)
+            others = cell.peers(compiled=not small, libraries=not small and not self.dry_run)
             seconds = self._race(cell.ours(), others)
             kinds = (
                 [time for name, time in seconds.items() if name.startswith(kind)]
@@ -76,7 +114,7 @@ class Benchmark:
     def exponentials(self) -> None:
         """In one dimension the series would take over, so those sets are small and many."""
         print_header("sets", "N", "d", "pairs/ns", "exponentials/ns", "share", "target")
-        programs, steps, block = (2, 8, 32) if self.rehearse else (2**14, 1024, 1024)
+        programs, steps, block = (2, 8, 32) if self.dry_run else (2**14, 1024, 1024)
         values = torch.rand(programs * block, device=self.device)
         ceiling = partial(_only_exponentials[programs,], values, steps, block)
         for sets, count, dimensions in self._some([(1024, 4000, 1), (0, 2**17, 2), (0, 2**17, 3)]):
@@ -94,17 +132,17 @@ class Benchmark:
     def mee(self) -> None:
         print_header("errors", "triton, ms", "torch", "`nn.MSELoss`", "ratio", "target")
         for count, target in self._some([(256, 5), (4096, 5), (10**5, ""), (10**6, "2 ms")]):
-            wanted = torch.empty(9 if self.rehearse else count, device=self.device).cauchy_()
-            step = partial(_loss_step, predicted=torch.zeros_like(wanted, requires_grad=True))
+            wanted = torch.empty(9 if self.dry_run else count, device=self.device).cauchy_()
+            predicted = torch.zeros_like(wanted, requires_grad=True)
             seconds = self._race(
-                partial(step, torchitl.MEELoss(), wanted=wanted),
-                {"mse": partial(step, torch.nn.MSELoss(), wanted=wanted)},
+                partial(_step, torchitl.MEELoss(), predicted, wanted),
+                {"mse": partial(_step, torch.nn.MSELoss(), predicted, wanted)},
             )
             ratio = seconds["triton"] / seconds["mse"]
             self._print([count], [*map(milliseconds, seconds.values()), f"{ratio:.1f}", target])
 
     def narrow(self) -> None:
-        """Narrow kernels send rows to the float64 paths, whose cost shows here."""
+        """Narrow kernels leave the matrix units, and send rows to the log domain."""
         print_header("measure, N = 4096", "d", "σ/√d", "triton, ms", "torch")
         for measure, dimensions, width in self._some(
             [
@@ -121,30 +159,30 @@ class Benchmark:
     def _race(self, ours: Step, others: dict[str, Step]) -> dict[str, float]:
         contenders = {backend: partial(_on, backend, ours) for backend in BACKENDS}
         torch.testing.assert_close(*(run() for run in contenders.values()), rtol=2e-5, atol=2e-5)
-        return time_side_by_side(contenders | others, rounds=1 if self.rehearse else 5)
+        return time_side_by_side(contenders | others, rounds=1 if self.dry_run else 5)
 
     def _cell(self, count: int, dimensions: int, sets: int = 0, **options: object) -> Cell:
-        if self.rehearse:
+        if self.dry_run:
             count, sets = 9, min(sets, 2)
         with torch.device(self.device):
             return Cell(count, dimensions, sets=sets, **options)
 
     def _some(self, rows: list) -> list:
-        return rows[:2] if self.rehearse else rows
+        return rows[:2] if self.dry_run else rows
 
     def _print(self, labels: list[object], figures: Iterable[object]) -> None:
-        print_row([*labels, *("-" if self.rehearse else figure for figure in figures)])
+        print_row([*labels, *("-" if self.dry_run else figure for figure in figures)])
 
 
 def main() -> None:
-    tables = ["entropy", "exponentials", "mee", "narrow"]
+    tables = ["verdict", "modules", "mee", "entropy", "exponentials", "narrow"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=tables, help=f"any of {tables}")
-    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--dry-run", action="store_true")
     arguments = parser.parse_args()
     if not set(arguments.tables) <= set(tables):
         parser.error(f"the tables are {tables}")
-    if not arguments.rehearse:
+    if not arguments.dry_run:
         if not torch.cuda.is_available():
             parser.error("there is no CUDA card to measure")
         print(f"{torch.cuda.get_device_name()}, Triton {triton.__version__}; {machine()}")
@@ -154,7 +192,7 @@ def main() -> None:
         if not importlib.util.find_spec("pykeops"):
             print("KeOps is not installed, so the speed-ups leave it out.")
     torch.manual_seed(0)
-    benchmark = Benchmark(arguments.rehearse)
+    benchmark = Benchmark(arguments.dry_run)
     for name in arguments.tables:
         getattr(benchmark, name)()
 

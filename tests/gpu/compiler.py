@@ -11,7 +11,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from torchitl.kernels.triton import launch
+from torchitl._core import thresholds
+from torchitl.kernels import backends
+from torchitl.kernels.triton import launch, self_check
 
 
 @dataclass
@@ -63,5 +65,10 @@ def compiling_for(capability):
         mock.patch.object(driver, "_active", absent),
         mock.patch.object(triton.JITFunction, "__getitem__", compile_only),
         mock.patch.object(launch, "INTERPRETED", True),  # lets CPU tensors through
+        mock.patch.dict(backends._serving),
+        mock.patch.object(self_check, "prove"),
+        mock.patch.dict(
+            thresholds.WHOLE_MATRIX_MAX_PAIRS, cpu=thresholds.WHOLE_MATRIX_MAX_PAIRS["gpu"]
+        ),
     ):
         yield binaries

@@ -28,7 +28,7 @@ globals().update(_contract_tests())
 
 @pytest.fixture(params=TORCH_PATHS + TRITON_PATHS * RUNS_TRITON, ids=lambda path: path.name)
 def path(request, measure):  # noqa: F811
-    if not measure.kernel_sum and request.param is not TORCH_PATHS[0]:
+    if not measure.kernel_sum and not request.param.name.endswith("whole-differences"):
         pytest.skip("the measure is the same on all paths")
     with request.param.forced() as witness:
         request.param.calls = witness

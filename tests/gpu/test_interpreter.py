@@ -23,12 +23,14 @@ def _python(*arguments, interpret):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(RUNS_TRITON or not HAS_TRITON, reason="they run in this process, or nowhere")
 @pytest.mark.parametrize(
     ("module", "selection"),
     [
         *(("test_contract", path.name) for path in TRITON_PATHS),
         ("test_kernels", ""),
+        ("test_self_check", ""),
         ("test_settings", "triton"),
     ],
 )

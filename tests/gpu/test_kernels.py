@@ -1,35 +1,51 @@
-"""The Triton kernels with their real tiles, on sizes that take several tiles, runs and launches."""
+"""The Triton kernels on sizes that take several tiles, runs and launches."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
 
-from tests.gpu.paths import DEVICE, RUNS_TRITON
+from tests.gpu.paths import DEVICE, INTERPRETED, RUNS_TRITON, WIDE_TILES
 
 if not RUNS_TRITON:
     pytest.skip("needs CUDA or TRITON_INTERPRET=1", allow_module_level=True)
+
 
 import torchitl
 from tests import dense
 from tests.contract.checks import TOLERANCE, assert_near, converted, value_and_gradients
 from torchitl import functional
 from torchitl._core import thresholds
+from torchitl.kernels import rms_width as rule
 from torchitl.kernels.pairs import Pairs
-from torchitl.kernels.triton import exact, mee, products
+from torchitl.kernels.triton import log_domain, mee, mee_statistics, panels, registers, rms_width
 from torchitl.kernels.triton.job import Job
-from torchitl.kernels.triton.standardised import standardise
 
 
 @pytest.fixture(autouse=True)
-def _strict(deterministic):
+def _strict(deterministic, monkeypatch):
     """In this mode `torch.empty` holds NaN, which exposes any result that was not written."""
+    for target, value in WIDE_TILES.items() if INTERPRETED else ():
+        monkeypatch.setattr(target, value)
     with torchitl.use_backend("triton"):
         yield
 
 
+@pytest.fixture(params=[0, 2**24], ids=["by rows", "whole matrix"])
+def either_way(monkeypatch, request):
+    monkeypatch.setattr(
+        thresholds, "WHOLE_MATRIX_MAX_PAIRS", dict.fromkeys(("cpu", "gpu"), request.param)
+    )
+
+
 @pytest.fixture
-def series(monkeypatch):
+def by_rows(monkeypatch):
+    monkeypatch.setattr(thresholds, "WHOLE_MATRIX_MAX_PAIRS", {"cpu": 0, "gpu": 0})
+
+
+@pytest.fixture
+def series(monkeypatch, by_rows):
     monkeypatch.setattr(thresholds, "TRITON_SERIES_MIN_PAIRS", 0)
     monkeypatch.setattr(thresholds, "LINE_MIN_PARTNERS", {"cpu": 0, "gpu": 0})
 
@@ -42,6 +58,7 @@ def by_products(monkeypatch):
 def _assert_right(name, dtype=torch.float32, **arguments):
     arguments = converted(converted(arguments, torch.float32), torch.float64)
     wanted = [key for key in arguments if key in ("x", "y", "at", "input")]
+    wanted += ["sigma"] * isinstance(arguments.get("sigma"), torch.Tensor)
     expected, gradients = value_and_gradients(getattr(dense, name), arguments, wanted)
     inputs = converted(arguments, dtype, DEVICE)
     value, found = value_and_gradients(getattr(functional, name), inputs, wanted)
@@ -50,20 +67,23 @@ def _assert_right(name, dtype=torch.float32, **arguments):
         assert_near(found[key], gradients[key], TOLERANCE[dtype], what=f"gradient by {key}")
 
 
-def test_fused_rows_shared_among_programs():
+def test_rows_shared_among_programs():
     x, at = torch.randn(531, 2), torch.randn(7, 2)
     _assert_right("information_forces", x=x, sigma=0.4, at=at, weights=torch.rand(531))
 
 
-def test_fused_diagonal_in_a_later_run():
+@pytest.mark.usefixtures("by_rows")
+def test_a_diagonal_in_a_later_run():
     _assert_right("quadratic_entropy", x=torch.randn(141, 1), sigma=0.3, leave_one_out=True)
 
 
+@pytest.mark.usefixtures("either_way")
 def test_many_equal_terms_add_up_without_drift():
     x = torch.tensor([0.0, 0.7]).repeat_interleave(300)[:, None]
     _assert_right("potential_field", x=x, sigma=0.5, at=torch.linspace(-1, 2, 31)[:, None])
 
 
+@pytest.mark.usefixtures("either_way")
 def test_a_shift_that_moves_from_tile_to_tile():
     """Each tile of columns is nearer than the last, and the nearest weigh nothing."""
     x, at = torch.linspace(0, 30, 301)[:, None].repeat(1, 3), 60 + torch.randn(11, 3)
@@ -71,6 +91,7 @@ def test_a_shift_that_moves_from_tile_to_tile():
     _assert_right("parzen_log_density", x=x, sigma=1.0, at=at, weights=weights)
 
 
+@pytest.mark.usefixtures("either_way")
 def test_a_huge_shift_cancels_in_the_transposed_pass():
     at = 1e12 * torch.randn(3, 21)
     _assert_right("parzen_log_density", x=1e12 * torch.randn(19, 21), sigma=0.7, at=at)
@@ -91,45 +112,65 @@ def test_a_scattered_set_leaves_the_series_by_itself():
     _assert_right("quadratic_entropy", x=x, sigma=0.2)
 
 
-def _doubtful_share(x, sigma):
-    """Of the rows, after TF32 products and after float64 products."""
-    job = Job.of(Pairs(x.to(DEVICE), None, sigma))
-    standardised = standardise(job, split=True)
-    sums, doubtful = products.product_sums(job, *standardised, order=1)
-    first = doubtful.float().mean().item()
-    exact.redo_rows(job, sums, None, doubtful, standardised)
-    return first, doubtful.float().mean().item()
+@pytest.mark.usefixtures("by_rows")
+def test_programs_share_the_columns_of_one_distant_query(monkeypatch):
+    monkeypatch.setattr(log_domain, "_PROGRAMS", 8)
+    at = torch.randn(20, 2)
+    at[13] = 40
+    _assert_right("parzen_log_density", x=torch.randn(700, 2), sigma=torch.tensor(0.5), at=at)
 
 
-def _tied_in_pairs(x):
-    return torch.cat([x, x])
-
-
-@pytest.mark.usefixtures("by_products")
+@pytest.mark.usefixtures("by_products", "either_way")
 @pytest.mark.parametrize(
-    ("draw", "sigma", "shares"),
+    ("change", "sigma", "marked"),
     [
-        pytest.param(lambda: 1000 + torch.randn(150, 40), 3.0, (0, 0), id="ordinary"),
-        pytest.param(lambda: torch.randn(150, 40), 0.5, (1, 0), id="narrow kernel"),
-        pytest.param(
-            lambda: _tied_in_pairs(torch.randn(35, 40).sign()) + 1e-3 * torch.randn(70, 40),
-            1.0,
-            (1, 0),
-            id="near ties",
-        ),
-        pytest.param(lambda: _tied_in_pairs(torch.randn(35, 40)), 0.4, (1, 1), id="ties"),
-        pytest.param(
-            lambda: torch.cat([torch.randn(63, 40), 1e6 + torch.randn(7, 40)]),
-            3.0,
-            (0.1, 0.1),
-            id="distant cluster",
-        ),
+        pytest.param(lambda x: x.add_(1000), 3.0, 0, id="ordinary"),
+        pytest.param(lambda x: x, 0.7, 4, id="narrow kernel"),
+        pytest.param(lambda x: x[3].copy_(x[140] + 1e-3), 3.0, 2, id="a near tie"),
+        pytest.param(lambda x: x[130:137].add_(1e6), 3.0, 3, id="distant cluster"),
     ],
 )
-def test_each_kind_of_product_takes_the_rows_it_can(draw, sigma, shares):
-    x = draw()
-    assert _doubtful_share(x, sigma) == pytest.approx(shares, abs=0.01)
-    _assert_right("quadratic_entropy", x=x, sigma=sigma)
+def test_products_take_the_squares_that_they_can(change, sigma, marked):
+    x = torch.randn(150, 20 if sigma > 1 else 30)
+    change(x)
+    geometry = panels.Panels(Job.of(Pairs(x.to(DEVICE), None, sigma)), by_products=True)
+    geometry.exponents(slice(0, 150))
+    assert geometry.marks.sum() == marked
+    _assert_right("cs_divergence", x=x, y=x[::7] * 0.9 + 0.1 * x[0], sigma=torch.tensor(sigma))
+
+
+@pytest.mark.usefixtures("by_products", "by_rows")
+def test_several_panels_and_spans(monkeypatch):
+    monkeypatch.setattr(thresholds, "TRITON_PANEL_PAIRS", 0)
+    monkeypatch.setattr(panels, "_MIN_SPAN", 128)
+    x = torch.randn(2, 141, 17)
+    x[1, 135] = x[1, 5]
+    arguments = {"sigma": torch.tensor(2.0), "weights": torch.rand(2, 141), "leave_one_out": True}
+    _assert_right("renyi_entropy", x=x, alpha=1, **arguments)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 77, 3), (20, 130)])
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("tied", [0, 0.6, 0.9])
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_the_default_width(monkeypatch, shape, weighted, tied, backend):
+    monkeypatch.setattr(rms_width, "_ONE_PROGRAM_MAX_ELEMENTS", 500)
+    x = torch.empty(shape, dtype=torch.float64).cauchy_()
+    x[torch.rand(shape[:-1]) < tied] = 0.5
+    weights = None
+    if weighted:
+        weights = torch.rand(shape[:-1], dtype=torch.float64) * (torch.arange(shape[-2]) % 3 != 1)
+        weights /= weights.sum(-1, keepdim=True)
+    expected, gradients = value_and_gradients(
+        lambda x: rule._reference(rule.RmsWidth(x, weights)), {"x": x}
+    )
+    weights = weights if weights is None else weights.to(DEVICE)
+    with torchitl.use_backend(backend):
+        value, found = value_and_gradients(
+            lambda x: rule.rms_width(x, weights)[..., 0, 0], {"x": x.to(DEVICE)}
+        )
+    assert_near(value, expected, 1e-10)
+    assert_near(found["x"], gradients["x"], 1e-10)
 
 
 @pytest.mark.usefixtures("by_products")
@@ -139,17 +180,27 @@ def test_products_at_the_edge_of_their_range():
     _assert_right("potential_field", x=x, sigma=10 / (2 * math.sqrt(8)))
 
 
-@pytest.mark.usefixtures("series")
-@pytest.mark.parametrize("shared", [False, True], ids=["one program", "several programs"])
+@pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("dtype", TOLERANCE)
-def test_mee_over_several_blocks(monkeypatch, shared, dtype):
+def test_mee_over_several_blocks(monkeypatch, weighted, dtype):
     monkeypatch.setattr(mee, "_BLOCK", 64)
-    monkeypatch.setattr(mee, "_PARTS", 2)
-    monkeypatch.setattr(mee, "_ONE_PROGRAM_MAX_SAMPLES", 0 if shared else math.inf)
-    target = torch.randn(150, 2)
-    target[:100, 1] = 0
-    input = target + 0.02 * torch.empty(150, 2).cauchy_()
-    _assert_right("mee_loss", dtype, input=input, target=target, width=0.35, tail=0.3)
+    monkeypatch.setattr(mee_statistics, "_BLOCK", 64)
+    monkeypatch.setattr(registers, "_MIN_SPAN", 128)
+    target, weights = torch.randn(150, 3), torch.rand(150, 3) * (torch.rand(150, 3) > 0.3)
+    input = target + 0.02 * torch.empty(150, 3).cauchy_()
+    input[:110, 1], weights[:, 2] = target[:110, 1], 0
+    options = {"weights": weights} if weighted else {}
+    _assert_right("mee_loss", dtype, input=input, target=target, width=0.35, tail=0.3, **options)
+
+
+@pytest.mark.usefixtures("series")
+def test_mee_of_long_outputs_takes_the_series():
+    with mock.patch.object(mee, "ordered_errors", side_effect=AssertionError):
+        _assert_right("mee_loss", input=torch.empty(150, 2).cauchy_(), target=torch.randn(150, 2))
+
+
+def test_mee_keeps_its_digits_under_a_wide_kernel():
+    _assert_right("mee_loss", input=1e-3 * torch.randn(99, 1), target=torch.zeros(99, 1), sigma=1.0)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 10])

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchitl._core import thresholds
 from torchitl._core.private import is_tracing, is_transformed
 
 _HAVE_FLOAT64 = ("cpu", "cuda")
@@ -15,6 +14,12 @@ _HAVE_FLOAT64 = ("cpu", "cuda")
 
 def device_kind(tensor: Tensor) -> str:
     return "cpu" if tensor.is_cpu else "gpu"
+
+
+def is_modern_nvidia(device: torch.device) -> bool:
+    """Whether it is an NVIDIA card from sm_80 on. ROCm also calls its devices "cuda"."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def widest_float(device: torch.device) -> torch.dtype:
@@ -49,8 +54,3 @@ def numpy_view(tensor: Tensor) -> np.ndarray[Any, Any]:
 def can_synchronise(tensor: Tensor) -> bool:
     """Whether Python may wait for the values."""
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
-def is_worth_waiting(x: Tensor, partners: int) -> bool:
-    """Whether a sum over these rows is long enough to choose its path by looking at the values."""
-    return x.is_cpu or (x.numel() * partners > thresholds.NO_WAIT_ELEMENTS and can_synchronise(x))

@@ -34,20 +34,24 @@ KEEP_MAX_PAIRS = 2**25
 # Waking a thread takes tens of microseconds, so it must be given several times that.
 MIN_NANOSECONDS_PER_THREAD = 150_000
 
-# The torch back end uses a matrix product from this dimension and this many pair coordinates on.
-MATMUL_MIN_DIMENSIONS = 8
-MATMUL_MIN_ELEMENTS = {"cpu": 2**16, "gpu": 2**25}
+# On a device, a sum of up to this many pairs keeps its whole matrix, which bounds its memory.
+WHOLE_MATRIX_MAX_PAIRS = {"cpu": 0, "gpu": 2**24}
+
+# The torch back end uses matrix products from this dimension and this many pair coordinates on.
+MATMUL_MIN_DIMENSIONS = {"cpu": 8, "gpu": 2}
+MATMUL_MIN_ELEMENTS = {"cpu": 2**16, "gpu": 2**23}
 # Elements in one of its temporary tiles.
-TILE_ELEMENTS = {"cpu": 2**18, "gpu": 2**22}
+TILE_ELEMENTS = {"cpu": 2**18, "gpu": 2**24}
 # It uses its own series for scalars from this NM / (N + M) on.
 LINE_MIN_PARTNERS = {"cpu": 256, "gpu": 2048}
-# Up to this many pair coordinates, no sum waits for an accelerator. That covers usual batches:
-# 16,384 scalars, 2,048 points of 64 dimensions, or 512 of 1,024.
-NO_WAIT_ELEMENTS = 2**28
 
-# These Triton paths take many launches, which pay from so many pairs, and pair coordinates.
+# Up to this dimension, a row's coordinates and moments fit a Triton thread's registers.
+TRITON_FEW_DIMENSIONS = 16
+# Beyond it, a panel of the matrix holds this many pairs.
+TRITON_PANEL_PAIRS = 2**25
+# These Triton paths take more launches, which pay from so many pairs, and pair coordinates.
 TRITON_SERIES_MIN_PAIRS = 2**30
-TRITON_PRODUCTS_MIN_ELEMENTS = 2**23
+TRITON_PRODUCTS_MIN_ELEMENTS = 2**27
 
 # Up to this many coordinates, the arithmetic around a sum on the CPU is quicker in NumPy.
 NUMPY_MAX_ELEMENTS = 2**15

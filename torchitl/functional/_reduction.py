@@ -12,6 +12,7 @@ from torchitl._core.devices import can_read
 from torchitl._core.inputs import check_device, check_tensor
 from torchitl._core.private import is_tracing
 from torchitl.kernels.backends import use_backend
+from torchitl.kernels.error_statistics import as_shares, kept_errors
 from torchitl.kernels.interface import Backend, Result, Wanted
 from torchitl.kernels.operation import Operation
 
@@ -47,27 +48,6 @@ def element_weights(weights: Tensor, input: Tensor) -> Tensor:
             )
     weights = weights if weights.dtype == input.dtype else weights.to(input.dtype)
     return weights if weights.shape == input.shape else weights.expand_as(input)
-
-
-def kept_errors(input: Tensor, target: Tensor, weights: Tensor | None) -> Tensor:
-    """`target - input`, with 0 and no gradient where the weight is 0, whatever stands there."""
-    errors = target - input
-    return errors if weights is None else errors.where(weights != 0, 0)
-
-
-def as_shares(weights: Tensor) -> Tensor:
-    """Weights that sum to 1 over all elements, unless all are 0. Invalid ones give NaN."""
-    least, most = weights.detach().amin(), weights.detach().amax()
-    # Dividing by the largest comes first, as the sum may leave the range of floats.
-    scaled = weights / (most + (most == 0)).where(least >= 0, math.nan)
-    return scaled / scaled.sum().clamp(min=1)
-
-
-def per_set(weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Weights that sum to 1 along the last axis, and their totals. A set without any is uniform."""
-    totals = weights.sum(-1, keepdim=True)
-    empty = totals == 0
-    return (weights + empty / weights.shape[-1]) / (totals + empty), totals
 
 
 def sample_weights(weights: Tensor, requirement: str) -> Tensor:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from torchitl._core.inputs import check_flag, paired, result_dtype
-from torchitl.functional._error_statistics import median_size
 from torchitl.functional._estimates import in_one_space
 from torchitl.functional._joint import check_same_count
 from torchitl.functional._means import weighted_mean
@@ -15,16 +14,14 @@ from torchitl.functional._parzen import normalised, per_sample
 from torchitl.functional._reduction import (
     Reduction,
     Unreduced,
-    as_shares,
     check_reduction,
     element_weights,
-    kept_errors,
-    per_set,
     sample_weights,
     summed,
 )
 from torchitl.functional._sigma import Sigma, checked_sigma, resolve_sigma
 from torchitl.kernels import Width
+from torchitl.kernels.error_statistics import as_shares, kept_errors, median_size, per_set
 
 _WELSCH_WIDTH = 2.11  # standard deviations; it keeps 95% of the MSE's efficiency on normal errors
 _MAD_TO_STD = 1.4826

@@ -6,6 +6,7 @@ from torchitl._core.inputs import as_alpha, check_flag
 from torchitl.functional._estimates import one_set
 from torchitl.functional._means import log_power_mean
 from torchitl.functional._sigma import Sigma
+from torchitl.kernels.measures import entropy_at_once
 
 
 def quadratic_entropy(
@@ -29,7 +30,11 @@ def quadratic_entropy(
         tensor(1.7564)
     """
     p = one_set(x, sigma, weights)
-    return p.result(-p.log_normaliser() - p.log_potential(leave_one_out))
+    plain = weights is None and leave_one_out is False
+    value = entropy_at_once(p.points, p.sigma) if plain else None
+    return p.result(
+        -p.log_normaliser() - p.log_potential(leave_one_out) if value is None else value
+    )
 
 
 def renyi_entropy(

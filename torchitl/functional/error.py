@@ -6,19 +6,24 @@ from torch import Tensor
 from torchitl._core.autograd import needs_gradient
 from torchitl._core.devices import widest_float
 from torchitl._core.inputs import as_number, as_positive, paired, result_dtype
-from torchitl.functional._error_statistics import Bulk, mean, pull_limit
 from torchitl.functional._reduction import (
     Reduction,
     Unreduced,
-    as_shares,
     check_reduction,
     element_weights,
-    kept_errors,
-    per_set,
     summed,
 )
 from torchitl.functional._sigma import Sigma, checked_sigma, is_fixed_number, resolve_sigma
 from torchitl.kernels import Width, log_mean_kernel
+from torchitl.kernels.error_statistics import (
+    Bulk,
+    as_shares,
+    kept_errors,
+    mean,
+    output_rows,
+    per_set,
+    pull_limit,
+)
 from torchitl.kernels.mee import FLAT_KERNEL, MEE, VALUE_LIMIT, least_spread
 from torchitl.kernels.operation import Operation
 
@@ -117,8 +122,7 @@ def _output_axis(output_dim: int | None, input: Tensor) -> int | None:
 
 def per_output(values: Tensor, output_dim: int | None) -> Tensor:
     """One row of samples per output, (K, N)."""
-    axis = _output_axis(output_dim, values)
-    return values.reshape(1, -1) if axis is None else values.movedim(axis, 0).flatten(1)
+    return output_rows(values, _output_axis(output_dim, values))
 
 
 def kernel_widths(

@@ -12,6 +12,7 @@ from torchitl.functional._means import log_power_mean, weighted_mean
 from torchitl.functional._parzen import Parzen, in_range, times_exp
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import log_joint_fields
+from torchitl.kernels.measures import information_at_once
 
 
 def cs_mutual_information(
@@ -49,6 +50,10 @@ def cs_mutual_information(
         tensor(0.3559)
     """
     pair = _Pair(*paired_variables(x, y, sigma, sigma_y, weights, discrete_y=discrete_y))
+    if weights is None:
+        value = information_at_once(pair.x.points, pair.y.points, pair.x.sigma, pair.y.sigma)
+        if value is not None:
+            return pair.x.result(value)
     together, apart, cross = pair.potentials()
     return pair.x.result((together * apart / (cross * cross)).log())
 

@@ -2,15 +2,17 @@
 
 import contextlib
 import importlib
+import importlib.util
 import threading
 import warnings
 from collections.abc import Iterator
 
 import torch
 
+from torchitl._core.devices import is_modern_nvidia
 from torchitl._core.interrupts import uninterrupted
 from torchitl._core.private import constant_to_compiler
-from torchitl.kernels.interface import Backend
+from torchitl.kernels.interface import Backend, NotYetChecked
 
 # Each module defines `BACKEND`. They are imported on first use, as numba and Triton load slowly.
 MODULES = {
@@ -22,6 +24,8 @@ MODULES = {
 
 def preferred(device: torch.device) -> str:
     """The back end that "auto" tries on this device."""
+    if is_modern_nvidia(device) and importlib.util.find_spec("triton"):
+        return "triton"
     return "numba" if device.type == "cpu" else "torch"
 
 
@@ -89,6 +93,8 @@ def can_give_way(name: str, device: torch.device, error: Exception) -> bool:
 
 def give_way(device: torch.device, error: Exception) -> None:
     """From now on, let "auto" mean torch on this device."""
+    if isinstance(error, NotYetChecked):
+        return
     _serving["auto", device] = serving("torch", device)
     warnings.warn(
         f"torchitl's {preferred(device)} back end failed on {device}, so the slower torch back end "

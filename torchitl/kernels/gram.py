@@ -18,12 +18,25 @@ _MAX_NORM_FOR_PRODUCT = {torch.float32: 1e5, torch.float64: 1e3}
 _MAX_DIFFERENCES = 2**22
 
 
+class Exponents(NamedTuple):
+    """`-|x_i - x_j|² / 4σ²`, (..., N, N), which a back end may offer without waiting."""
+
+    x: Tensor
+    sigma: Width
+
+
+_pair_exponents = Operation(
+    Exponents, reference=lambda each: _exponents(each.x, each.x, 0.5 / each.sigma), result=None
+)
+
+
 def gram_matrix(x: Tensor, sigma: Width, result: torch.dtype) -> Tensor:
     """`exp(-|x_i - x_j|² / 2σ²)`, (..., N, N), in float64 where the device has it."""
     wide = x.to(widest_float(x.device))
-    scale = math.sqrt(math.log2(math.e) / 2) / (
-        sigma.to(wide.dtype) if isinstance(sigma, Tensor) else sigma
-    )
+    sigma = sigma.to(wide.dtype) if isinstance(sigma, Tensor) else sigma
+    if (found := _pair_exponents(Exponents(wide, sigma), optional=True)) is not None:
+        return (2 * found).exp_()
+    scale = math.sqrt(math.log2(math.e) / 2) / sigma
     if wide.dtype != torch.float64 or is_transformed() or is_tracing():
         return _exponents(wide, wide, scale).exp2()
     z = (wide - robust_centre(wide)) * scale

@@ -24,6 +24,10 @@ Result = tuple[Tensor, Pullback | None]
 FastForm = Callable[[Any, Wanted], Result | None]
 
 
+class NotYetChecked(RuntimeError):
+    """A back end cannot check itself now. Under "auto", torch serves this one call in silence."""
+
+
 class Backend(NamedTuple):
     """A back end knows no autograd. Under "auto", one that raises is replaced by torch."""
 

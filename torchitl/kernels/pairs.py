@@ -1,6 +1,6 @@
 """What a back end is asked for, and what it returns."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -45,3 +45,15 @@ class Moments(NamedTuple):
     # (..., N, d): Σ c_ij t_ij², from order 2. With one σ for all coordinates it may be their sum.
     second: Tensor | None
     shift: Tensor | None  # (..., N), in the precision of the exponents; None is 0
+
+
+class Geometry(Protocol):
+    """A way from points to the exponents of a run of rows, and from their terms to moments."""
+
+    def exponents(self, rows: slice) -> Tensor:
+        """-|t|², (..., rows, M), as a new tensor."""
+
+    def moments(
+        self, terms: Tensor, rows: slice, order: int, transposed: bool = False
+    ) -> list[Tensor]:
+        """From the first up to `order`: of the rows last asked for, or of the transposed pairs."""

@@ -54,7 +54,7 @@ def _reference(samples: RmsWidth) -> Tensor:
     with without_autocast(wide):
         squares, variance = _squares_and_variance(offsets, own)
         floor = variance * RELATIVE_FLOOR + 2 * LEAST_WIDTH[points.dtype] ** 2
-        plain, tied = variance, _weight_of_ties(points, squares.detach(), own) > MOSTLY_TIED
+        plain, tied = variance, weight_of_ties(points, squares.detach(), own) > MOSTLY_TIED
         for _ in range(REWEIGHTINGS):
             exponents = squares / ((variance + floor) * -REACH)
             if own is None:
@@ -73,7 +73,7 @@ def _squares_and_variance(points: Tensor, weights: Tensor | None) -> tuple[Tenso
     return squares, squares.mean(-1, keepdim=True) if weights is None else weights @ squares.mT
 
 
-def _weight_of_ties(points: Tensor, squares: Tensor, weights: Tensor | None) -> Tensor:
+def weight_of_ties(points: Tensor, squares: Tensor, weights: Tensor | None) -> Tensor:
     """Of the samples that equal the one at the median distance. Any majority includes that one."""
     order = squares.argsort(-1)
     if weights is None:

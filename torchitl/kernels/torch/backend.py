@@ -1,6 +1,25 @@
 """The torch back end, which serves every device."""
 
-from torchitl.kernels.interface import Backend
-from torchitl.kernels.torch.tiled import moments
+from functools import partial
 
-BACKEND = Backend("torch", moments)
+from torchitl.kernels import whole_matrix
+from torchitl.kernels.gram import Exponents
+from torchitl.kernels.interface import Backend
+from torchitl.kernels.log_sum import LogSum
+from torchitl.kernels.mee import MEE
+from torchitl.kernels.rms_width import RmsWidth
+from torchitl.kernels.shared import SharedFields
+from torchitl.kernels.torch import mee, rms_width
+from torchitl.kernels.torch.tiled import geometry_for_whole_matrix, moments
+
+BACKEND = Backend(
+    "torch",
+    moments,
+    {
+        LogSum: partial(whole_matrix.log_sum, geometry_for_whole_matrix),
+        SharedFields: partial(whole_matrix.joint_fields, geometry_for_whole_matrix),
+        Exponents: partial(whole_matrix.exponents, geometry_for_whole_matrix),
+        RmsWidth: rms_width.width,
+        MEE: partial(mee.loss, moments),
+    },
+)

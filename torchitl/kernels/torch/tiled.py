@@ -1,89 +1,47 @@
 """The torch back end: a few rows at a time, on any device.
 
-`differentiable_moments` is also the statement that `torch.func` and second derivatives go through.
+`differentiable_moments` is also the reference that `torch.func` and second derivatives go through.
 """
 
 import math
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from torchitl._core import thresholds
-from torchitl._core.devices import device_kind, is_worth_waiting, widest_float
-from torchitl.kernels.pairs import MAX_EXPONENT, Moments, Need, Pairs
+from torchitl._core.devices import can_synchronise, device_kind, widest_float
+from torchitl.kernels.pairs import MAX_EXPONENT, Geometry, Moments, Need, Pairs
 from torchitl.kernels.torch import series
-from torchitl.kernels.torch.products import MatrixProduct
+from torchitl.kernels.torch.differences import Differences
+from torchitl.kernels.torch.products import Products
 
-_LOG2_E = math.log2(math.e)  # exp is many times slower than exp2 where it underflows
-
-
-class Geometry(Protocol):
-    """A way to get distances and moments, one tile of rows after the other."""
-
-    elements_per_row: int
-
-    def squared_distances(self, rows: slice) -> Tensor:
-        """|t|², (..., rows, M)."""
-
-    def moments(self, terms: Tensor, order: int) -> list[Tensor]:
-        """The moments from the first up to `order`, of the rows last asked for."""
-
-
-class Differences:
-    """The geometry of explicit differences, which is exact wherever the points lie."""
-
-    def __init__(self, pairs: Pairs, need: Need) -> None:
-        # A float32 exponent of 100 is uncertain by 1e-5, so the log domain is worked in float64.
-        self.in_logs = need.logs or pairs.offsets is not None
-        dtype = widest_float(pairs.x.device) if self.in_logs else pairs.x.dtype
-        # Coordinates come first, so that the long axis is the contiguous one.
-        self.x = pairs.x.to(dtype).movedim(-1, 0).contiguous()
-        self.y = self.x if pairs.y is None else pairs.y.to(dtype).movedim(-1, 0).contiguous()
-        sigma = pairs.sigma
-        self.scale = 0.5 / (
-            sigma.to(dtype).movedim(-1, 0)[..., None] if isinstance(sigma, Tensor) else sigma
-        )
-        self.elements_per_row = self.y.numel()
-
-    def squared_distances(self, rows: slice) -> Tensor:
-        self.t = (self.x[..., rows, None] - self.y[..., None, :]) * self.scale
-        squares = self.t * self.t
-        return _fold(squares) if self.in_logs and not squares.requires_grad else squares.sum(0)
-
-    def moments(self, terms: Tensor, order: int) -> list[Tensor]:
-        found = []
-        for _ in range(order):
-            terms = terms * self.t
-            found.append(terms.sum(-1).movedim(0, -1))
-        return found
-
-
-def _fold(values: Tensor) -> Tensor:
-    """The sum over axis 0, in an order that the other axes' sizes cannot change. A shift may be as
-    large as 1e24, and must cancel in the transposed pairs to the last bit."""
-    while len(values) > 1:
-        half = len(values) // 2
-        folded = values[:half] + values[half : 2 * half]
-        if len(values) % 2:
-            folded[0] += values[-1]
-        values = folded
-    return values[0]
+_LOG2_E = math.log2(math.e)
 
 
 def moments(pairs: Pairs, need: Need) -> Moments:
     """See `Backend`."""
-    x, y = pairs.x, pairs.x if pairs.y is None else pairs.y
-    if x.numel() and series.series_fits(pairs) and is_worth_waiting(x, y.shape[-2]):
+    if pairs.x.numel() and series.series_fits(pairs) and can_synchronise(pairs.x):
         sums = series.series_sums(pairs, need)
         if sums is not None:
-            return _as_moments(pairs, need._replace(logs=False), sums)
-    return _sum_tiles(pairs, need, MatrixProduct.if_it_pays(pairs) or Differences(pairs, need))
+            return _as_moments(pairs, need, sums, by_series=True)
+    return _sum_tiles(pairs, need, Products.if_it_pays(pairs) or _differences(pairs, need))
+
+
+def geometry_for_whole_matrix(pairs: Pairs, in_logs: bool) -> Geometry | None:
+    """See `GeometryOf`. It declines if the differences of all pairs would not fit a tile."""
+    if products := Products.if_it_pays(pairs):
+        return products
+    differences = Differences(pairs, in_logs)
+    return differences if len(row_tiles(pairs.x, differences.elements_per_row)) == 1 else None
+
+
+def _differences(pairs: Pairs, need: Need) -> Differences:
+    return Differences(pairs, in_logs=need.logs or pairs.offsets is not None)
 
 
 def differentiable_moments(pairs: Pairs, need: Need, rows: slice | None = None) -> Moments:
     """The moments of all rows or one run, in operations that every autograd mode can follow."""
-    geometry = Differences(pairs, need)
+    geometry = _differences(pairs, need)
     if rows is None:
         return _sum_tiles(pairs, need, geometry)
     return _as_moments(pairs, need, _sum_tile(pairs, need, geometry, rows))
@@ -98,7 +56,7 @@ def row_tiles(x: Tensor, elements_per_row: int) -> list[slice]:
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 
-def _sum_tiles(pairs: Pairs, need: Need, geometry: Geometry) -> Moments:
+def _sum_tiles(pairs: Pairs, need: Need, geometry: Products | Differences) -> Moments:
     x, axis = pairs.x, pairs.x.ndim - 2
     tiles = row_tiles(x, geometry.elements_per_row)
     if len(tiles) == 1:
@@ -115,26 +73,32 @@ def _sum_tiles(pairs: Pairs, need: Need, geometry: Geometry) -> Moments:
     return _as_moments(pairs, need, results)
 
 
-def poison(x: Tensor, y: Tensor | None) -> Tensor:
+def nan_unless_finite(x: Tensor, y: Tensor | None) -> Tensor:
     """NaN for each set that is not finite, and 0 for the others, (...). An infinite point is
     merely far from the rest, which would pass unnoticed."""
     found = (x.detach() * 0).sum((-2, -1))
-    return found if y is None else found + poison(y, None)
+    return found if y is None else found + nan_unless_finite(y, None)
 
 
-def _as_moments(pairs: Pairs, need: Need, results: list[Tensor]) -> Moments:
-    dtype, spoilt = pairs.x.dtype, poison(pairs.x, pairs.y)[..., None]
+def _as_moments(
+    pairs: Pairs, need: Need, results: list[Tensor], by_series: bool = False
+) -> Moments:
+    zeroth, *higher = (each.to(pairs.x.dtype) for each in results[: need.order + 1])
+    # In a plain total, a point that is not finite shows through its difference from itself.
+    if by_series or pairs.y is not None or need.rows or need.logs:
+        spoilt = nan_unless_finite(pairs.x, pairs.y)[..., None]
+        zeroth, higher = zeroth + spoilt, [each + spoilt[..., None] for each in higher]
     return Moments(
-        results[0].to(dtype) + spoilt,
-        results[1].to(dtype) + spoilt[..., None] if need.order > 0 else None,
-        results[2].to(dtype) + spoilt[..., None] if need.order > 1 else None,
-        results[-1] if need.logs else None,
+        zeroth,
+        higher[0] if need.order > 0 else None,
+        higher[1] if need.order > 1 else None,
+        results[-1].to(widest_float(pairs.x.device)) if need.logs and not by_series else None,
     )
 
 
 def _sum_tile(pairs: Pairs, need: Need, geometry: Geometry, rows: slice) -> list[Tensor]:
     """The tile's moments, followed by its shifts if there are any."""
-    exponents = -geometry.squared_distances(rows)
+    exponents = geometry.exponents(rows)
     weights = None if pairs.weights is None else pairs.weights[..., None, :]
     if pairs.leave_one_out:
         exponents.diagonal(rows.start, -2, -1).fill_(-math.inf)
@@ -145,7 +109,8 @@ def _sum_tile(pairs: Pairs, need: Need, geometry: Geometry, rows: slice) -> list
         exponents = (exponents - shifts[0][..., None]).clamp(max=MAX_EXPONENT)
     elif pairs.offsets is not None:
         exponents = (exponents + pairs.offsets[..., None, :]).clamp(max=MAX_EXPONENT)
-    terms = (exponents * _LOG2_E).exp2()
+    # On the CPU, exp is many times slower than exp2 where it underflows.
+    terms = (exponents * _LOG2_E).exp2() if device_kind(exponents) == "cpu" else exponents.exp()
     if weights is not None:
         terms = terms * weights
-    return [terms.sum(-1), *geometry.moments(terms, need.order), *shifts]
+    return [terms.sum(-1), *geometry.moments(terms, rows, need.order), *shifts]

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
-import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
-from torchitl.kernels.pairs import Moments, Pairs
+from torchitl.kernels.pairs import Moments, Pairs, Width
+
+_EXPONENT_BITS = tl.constexpr(0x7FF << 52)  # of a float64
 
 
 class Job(NamedTuple):
@@ -14,7 +17,7 @@ class Job(NamedTuple):
 
     x: Tensor  # (B, N, d)
     y: Tensor  # (B, M, d)
-    sigma: Tensor  # (B, 1, 1) or (B, 1, d)
+    sigma: Width  # a number, (B, 1, 1) or (B, 1, d)
     weights: Tensor | None  # (B, M)
     offsets: Tensor | None  # (B, M)
     symmetric: bool  # y is x, and so has a diagonal
@@ -23,18 +26,26 @@ class Job(NamedTuple):
     @classmethod
     def of(cls, pairs: Pairs) -> Self:
         x, y, sigma, weights, offsets, leave_one_out = pairs
-        points = _flat(x, 2)
+        points = with_one_batch_axis(x, 2)
         return cls(
             points,
-            points if y is None else _flat(y, 2),
-            _flat(sigma, 2)
-            if isinstance(sigma, Tensor)
-            else x.new_full((len(points), 1, 1), sigma, dtype=torch.float64),
-            None if weights is None else _flat(weights, 1),
-            None if offsets is None else _flat(offsets, 1),
+            points if y is None else with_one_batch_axis(y, 2),
+            sigma if isinstance(sigma, float) else with_one_batch_axis(sigma, 2),
+            None if weights is None else with_one_batch_axis(weights, 1),
+            None if offsets is None else with_one_batch_axis(offsets, 1),
             y is None,
             leave_one_out,
         )
+
+    @property
+    def widths(self) -> int:
+        """How many values σ has in a set: 1 or d."""
+        return 1 if isinstance(self.sigma, float) else self.sigma.shape[2]
+
+    @property
+    def sigma_arguments(self) -> tuple[Tensor | None, float]:
+        """For `load_sigma`. A number is passed as one, since filling a tensor takes a launch."""
+        return (None, self.sigma) if isinstance(self.sigma, float) else (self.sigma, 0.0)
 
     @property
     def total_weight(self) -> int:
@@ -42,34 +53,60 @@ class Job(NamedTuple):
         return self.y.shape[1] if self.weights is None else 1
 
 
-def _flat(tensor: Tensor, own_axes: int) -> Tensor:
-    return tensor.reshape(-1, *tensor.shape[-own_axes:]).contiguous()
+def has_one_width(sigma: Width) -> bool:
+    return isinstance(sigma, float) or sigma.shape[-1] == 1
+
+
+def with_one_batch_axis(tensor: Tensor, own_axes: int) -> Tensor:
+    if tensor.ndim != own_axes + 1:
+        tensor = tensor.reshape(-1, *tensor.shape[-own_axes:])
+    return tensor.contiguous()
+
+
+@triton.jit
+def load_sigma(sigma: tl.tensor, fixed_sigma: tl.tensor, at: tl.tensor) -> tl.tensor:
+    """In float64."""
+    return (
+        tl.full((), fixed_sigma, tl.float64)
+        if sigma is None
+        else tl.load(sigma + at).to(tl.float64)
+    )
+
+
+@triton.jit
+def split_scale(sigma: tl.tensor) -> tl.tuple:
+    """1/2σ as a power of two and the rest. The power rounds nothing, so it may come before a
+    subtraction, and brings the points into range."""
+    scale = 0.5 / sigma
+    power = (scale.to(tl.int64, bitcast=True) & _EXPONENT_BITS).to(tl.float64, bitcast=True)
+    return power, scale / power
 
 
 class Sums(NamedTuple):
-    """See `Moments`."""
+    """See `Moments`. Programs that share a row each write their own copy, along a leading axis."""
 
     zeroth: Tensor  # (B, N)
     first: Tensor | None  # (B, N, d)
-    second: Tensor | None  # (B, N, d)
+    second: Tensor | None  # (B, N, 1) or (B, N, d), as σ is
 
     @classmethod
-    def empty(cls, x: Tensor, order: int, dtype: torch.dtype, splits: int = 1) -> Self:
-        """Programs that share a row each write their own copy, along a leading axis."""
-        shape = x.shape if splits == 1 else (splits, *x.shape)
+    def empty(cls, job: Job, order: int, copies: int = 1) -> Self:
+        x = job.x
+        sets, count, dimensions = x.shape
+        rows = (sets, count) if copies == 1 else (copies, sets, count)
         return cls(
-            x.new_empty(shape[:-1], dtype=dtype),
-            x.new_empty(shape, dtype=dtype) if order > 0 else None,
-            x.new_empty(shape, dtype=dtype) if order > 1 else None,
+            x.new_empty(rows),
+            x.new_empty((*rows, dimensions)) if order > 0 else None,
+            x.new_empty((*rows, job.widths)) if order > 1 else None,
         )
 
-    def merged(self, dtype: torch.dtype) -> "Sums":
+    def merged(self) -> "Sums":
         """The total of the copies."""
-        return self if self.zeroth.ndim == 2 else self._each(lambda parts: parts.sum(0).to(dtype))
+        return self if self.zeroth.ndim == 2 else self._each(lambda copies: copies.sum(0))
 
     def as_moments(self, x: Tensor, shift: Tensor | None) -> Moments:
-        """With the batch axes and dtype of `x`."""
-        sums = self._each(lambda sums: sums.to(x.dtype).view(x.shape[:-1] + sums.shape[2:]))
+        """With the batch axes of `x`."""
+        sums = self._each(lambda sums: sums.view(x.shape[:-1] + sums.shape[2:]))
         return Moments(*sums, None if shift is None else shift.view(x.shape[:-1]))
 
     def _each(self, change: Callable[[Tensor], Tensor]) -> "Sums":

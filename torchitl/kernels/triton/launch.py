@@ -7,10 +7,13 @@ import torch
 import triton
 import triton.language as tl
 
+from torchitl._core.devices import is_modern_nvidia
+
 # Triton chooses between compiler and interpreter when a kernel is defined, which is on import.
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 LOG2_E = tl.constexpr(math.log2(math.e))  # the card's exponential has base 2
+LEAST_EXPONENT = tl.constexpr(-1e30)  # in place of one that overflowed, so that 0 times it is 0
 
 _DEFAULTS = {
     "enable_fp_fusion": True,  # Triton's own default is due to change
@@ -19,6 +22,11 @@ _DEFAULTS = {
 
 
 def check_device(device: torch.device) -> None:
+    if device.type == "cuda" and not is_modern_nvidia(device):
+        raise RuntimeError(
+            "the triton back end takes NVIDIA cards from sm_80 on; "
+            "use_backend('torch') works on every device"
+        )
     if not (device.type == "cuda" or (device.type == "cpu" and INTERPRETED)):
         raise RuntimeError(
             "the triton back end takes CUDA tensors, or CPU tensors if TRITON_INTERPRET=1 is set "

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from torchitl.kernels.quadrature import FINE
 from torchitl.kernels.torch.series import Line, block_capacity, floor_share
-from torchitl.kernels.triton.fused import fused_sums
 from torchitl.kernels.triton.job import Job, Sums
 from torchitl.kernels.triton.launch import blocks, launch, own_rows
+from torchitl.kernels.triton.registers import register_sums
 
 _RUN = 512  # points that one program spreads
 _POINTS = 32  # points, or runs, in a tile
@@ -26,7 +26,7 @@ _ERROR = tl.constexpr(FINE.error)
 
 
 def series_sums(job: Job, order: int, floors: Tensor | None) -> Sums:
-    """Float64 sums without offsets. Sets that are too scattered for a grid take the fused path.
+    """The sums without offsets. Sets that are too scattered for a grid take all pairs.
 
     The other sets' `floors`, (B, N), become the least zeroth moments with a right logarithm.
     """
@@ -34,7 +34,7 @@ def series_sums(job: Job, order: int, floors: Tensor | None) -> Sums:
     sets, points = line.nodes.shape
     capacity = block_capacity(points)
     scattered = line.nodes[:, -1] >= (capacity - 1) * FINE.window
-    sums = fused_sums(job, order, torch.float64, only=scattered)
+    sums = register_sums(job, order, only=scattered).merged()
 
     # Block b is reached by the points from firsts[b] up to firsts[b + 2].
     edges = torch.arange(-1, capacity + 1, device=job.x.device) * FINE.window
@@ -52,7 +52,7 @@ def series_sums(job: Job, order: int, floors: Tensor | None) -> Sums:
         line.nodes, scattered, firsts, shares, field, *sizes, RUN=_RUN, RUNS=_POINTS,
     )  # fmt: skip
     launch(
-        _gather, (sets * blocks(points, _POINTS),), *line, scattered, field, *sums, floors,
+        _gather, (sets * blocks(points, _POINTS),), *line[:4], scattered, field, *sums, floors,
         job.x.shape[1], points, capacity, job.total_weight,
         FLOOR_SHARE=floor_share(job.x.dtype), LEAVE_ONE_OUT=job.leave_one_out, POINTS=_POINTS,
     )  # fmt: skip

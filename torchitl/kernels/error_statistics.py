@@ -4,6 +4,7 @@ Errors are (K, N), one row per output, and statistics are (K, 1). `shares` are w
 sum to 1, or None for equal ones. An error of share 0 must be finite, and then has no effect.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,32 @@ from torchitl.kernels import mee
 
 # Shares are accumulated as integers, which is exact and deterministic on every device.
 _WHOLE = 2**50
+
+
+def kept_errors(input: Tensor, target: Tensor, weights: Tensor | None) -> Tensor:
+    """`target - input`, with 0 and no gradient where the weight is 0, whatever stands there."""
+    errors = target - input
+    return errors if weights is None else errors.where(weights != 0, 0)
+
+
+def as_shares(weights: Tensor) -> Tensor:
+    """Weights that sum to 1 over all elements, unless all are 0. Invalid ones give NaN."""
+    least, most = weights.detach().amin(), weights.detach().amax()
+    # Dividing by the largest comes first, as the sum may leave the range of floats.
+    scaled = weights / (most + (most == 0)).where(least >= 0, math.nan)
+    return scaled / scaled.sum().clamp(min=1)
+
+
+def per_set(weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Weights that sum to 1 along the last axis, and their totals. A set without any is uniform."""
+    totals = weights.sum(-1, keepdim=True)
+    empty = totals == 0
+    return (weights + empty / weights.shape[-1]) / (totals + empty), totals
+
+
+def output_rows(values: Tensor, axis: int | None) -> Tensor:
+    """One row of samples per output, (K, N)."""
+    return values.reshape(1, -1) if axis is None else values.movedim(axis, 0).flatten(1)
 
 
 class Bulk(NamedTuple):
@@ -28,12 +55,13 @@ class Bulk(NamedTuple):
         errors, shares = errors.detach(), None if shares is None else shares.detach()
         if shares is None:
             anchor, length = _middle_and_shortest(errors)
-            count = torch.full_like(anchor, errors.shape[-1])
+            count = max(errors.shape[-1], int(mee.SMALL_SAMPLE_COUNT))
+            half = length * (0.5 + 0.5 * mee.SMALL_SAMPLE_BIAS / count)
         else:
             anchor, length = _weighted_middle_and_shortest(errors, shares)
-            count = _effective_count(shares)
-        correction = 1 + mee.SMALL_SAMPLE_BIAS / count.clamp(min=mee.SMALL_SAMPLE_COUNT)
-        spread = (length / 2 * correction).clamp(min=mee.least_spread(errors.dtype))
+            effective = _effective_count(shares).clamp(min=mee.SMALL_SAMPLE_COUNT)
+            half = length * (0.5 + 0.5 * mee.SMALL_SAMPLE_BIAS / effective)
+        spread = half.clamp(min=mee.least_spread(errors.dtype))
         return cls(anchor, _biweight_location(errors - anchor, shares, spread), spread)
 
 
@@ -49,12 +77,16 @@ def pull_limit(distances: Tensor, shares: Tensor | None) -> Tensor:
 
     The mean is evaluated at the knots 1, 2, 4, ..., and taken as linear between them.
     """
-    powers = torch.arange(mee.PULL_KNOTS, dtype=distances.dtype, device=distances.device)
-    knots = powers.exp2()[:, None, None]
-    excess = mean(distances.minimum(knots), shares) - (mee.PULL_BUDGET + mee.PULL_SLACK * knots)
-    rise = (excess[1:] - excess[:-1]).clamp(min=torch.finfo(excess.dtype).tiny)
-    fraction = (-excess[:-1] / rise).clamp(min=0)
-    return (knots[:-1] * (1 + fraction)).where(fraction < 1, knots[-1]).amin(0)
+    last = mee.PULL_KNOTS - 1
+    knots = torch.arange(last + 1, dtype=distances.dtype, device=distances.device).exp2()[
+        :, None, None
+    ]
+    short = (mee.PULL_BUDGET - mean(distances.minimum(knots), shares)).add(
+        knots, alpha=mee.PULL_SLACK
+    )
+    rise = (short[:-1] - short[1:]).clamp(min=torch.finfo(short.dtype).tiny)
+    fraction = (short[:-1] / rise).clamp(min=0)
+    return knots[:-1].addcmul(knots[:-1], fraction).where(fraction < 1, knots[-1]).amin(0)
 
 
 def median_size(errors: Tensor, weights: Tensor | None) -> Tensor:
@@ -110,9 +142,13 @@ def _effective_count(shares: Tensor) -> Tensor:
 
 def _biweight_location(offsets: Tensor, shares: Tensor | None, spread: Tensor) -> Tensor:
     """Tukey's location, by a few steps from 0."""
-    location, window = torch.zeros_like(spread), mee.BIWEIGHT_WINDOW * spread
-    for _ in range(mee.BIWEIGHT_STEPS):
-        residuals = offsets - location
-        weights = (1 - (residuals / window) ** 2).clamp(min=0) ** 2
-        location = location + mean(weights * residuals, shares) / mean(weights, shares)
+    window = mee.BIWEIGHT_WINDOW * spread
+
+    def step(residuals: Tensor) -> Tensor:
+        weights = (1 - (residuals / window).square()).clamp(min=0).square()
+        return mean(weights * residuals, shares) / mean(weights, shares)
+
+    location = step(offsets)
+    for _ in range(mee.BIWEIGHT_STEPS - 1):
+        location = location + step(offsets - location)
     return location

@@ -1,4 +1,4 @@
-"""The fused path for few dimensions: differences, terms and moments never leave the registers.
+"""The path for few dimensions: differences, terms and moments never leave the registers.
 
 A program is one warp. Each thread owns a few rows and meets every column, so the inner loop has
 no shuffle, no shared memory and no barrier. A pair costs 3d + 3 instructions, one an exponential.
@@ -6,13 +6,13 @@ no shuffle, no shared memory and no barrier. A pair costs 3d + 3 instructions, o
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchitl.kernels.triton.job import Job, Sums
+from torchitl.kernels.triton.job import Job, Sums, load_sigma, split_scale
 from torchitl.kernels.triton.launch import (
+    LEAST_EXPONENT,
     LOG2_E,
     blocks,
     column_span,
@@ -21,15 +21,12 @@ from torchitl.kernels.triton.launch import (
     power_of_two_from,
 )
 
-MAX_DIMENSIONS = 16  # beyond it, a row's coordinates and moments outgrow a thread's registers
-
 _WARP = 32
 _PROGRAMS = 2**14  # several waves on the largest cards
 _MIN_SPAN = 512  # columns; a set up to this size takes a single launch
 # Columns whose terms are added up in float32 before they join a float64 total. Equal terms all
 # round the same way, so a longer run would show.
 _RUN = tl.constexpr(128)
-_EXPONENT_BITS = tl.constexpr(0x7FF << 52)
 
 
 class Tile(NamedTuple):
@@ -38,11 +35,12 @@ class Tile(NamedTuple):
     unroll: int
 
 
-def _tile(x: Tensor, order: int) -> Tile:
+def _tile(job: Job, order: int) -> Tile:
     """As many rows as the registers hold, since a thread's rows share each load of a column."""
-    _, count, dimensions = x.shape
-    words = x.element_size() // 4
-    size = (dimensions * (order + 1) + 1) * words  # of a row's coordinates and sums
+    _, count, dimensions = job.x.shape
+    words = job.x.element_size() // 4
+    numbers = dimensions + 1 + (order > 0) * dimensions + (order > 1) * job.widths
+    size = numbers * words  # of a row's coordinates and sums
     per_thread = 4 if size * words <= 10 else 2 if size <= 33 else 1
     unroll = 8 if dimensions <= 4 else 4 if dimensions <= 8 else 2
     return Tile(
@@ -50,22 +48,22 @@ def _tile(x: Tensor, order: int) -> Tile:
     )
 
 
-def fused_sums(job: Job, order: int, dtype: torch.dtype, only: Tensor | None = None) -> Sums:
-    """The sums without offsets, of all sets or of the `only` ones that are marked."""
+def register_sums(job: Job, order: int, only: Tensor | None = None) -> Sums:
+    """The unmerged sums without offsets, of all sets or of the `only` ones that are marked."""
     sets, count, dimensions = job.x.shape
     partners = job.y.shape[1]
-    tile = _tile(job.x, order)
+    tile = _tile(job, order)
     row_programs = sets * blocks(count, tile.rows)
     span = column_span(partners, row_programs, _PROGRAMS, _MIN_SPAN)
     splits = blocks(partners, span)
-    sums = Sums.empty(job.x, order, dtype, splits)
+    sums = Sums.empty(job, order, splits)
     launch(
         _sum_in_registers, (row_programs, splits),
-        job.x, job.y, job.sigma, job.weights, only, *sums, sets, count, partners, span,
-        D=dimensions, WIDTHS=job.sigma.shape[2], ORDER=order, LEAVE_ONE_OUT=job.leave_one_out,
+        job.x, job.y, *job.sigma_arguments, job.weights, only, *sums, sets, count, partners, span,
+        D=dimensions, WIDTHS=job.widths, ORDER=order, LEAVE_ONE_OUT=job.leave_one_out,
         ROWS=tile.rows, COLUMNS=tile.columns, UNROLL=tile.unroll, num_warps=1, num_stages=1,
     )  # fmt: skip
-    return sums.merged(dtype)
+    return sums
 
 
 @triton.jit(do_not_specialize=["sets", "count", "partners", "span"])
@@ -73,6 +71,7 @@ def _sum_in_registers(
     x: tl.tensor,
     y: tl.tensor,
     sigma: tl.tensor,
+    fixed_sigma: tl.float64,
     weights: tl.tensor,
     only: tl.tensor,
     zeroth: tl.tensor,
@@ -99,15 +98,15 @@ def _sum_in_registers(
     dtype: tl.constexpr = x.dtype.element_ty
     inside = rows < count
 
-    # 1/2σ = scale · rest. A single width gives a power of two as the scale, which rounds nothing
-    # and so may come before the subtraction. The rest is then applied once per pair.
+    # 1/2σ = scale · rest. With a single width, the rest is applied once per pair.
     rest = tl.full((), 1, tl.float64)
     scales: tl.tuple = ()
     for k in tl.static_range(WIDTHS):
-        scale = 0.5 / tl.load(sigma + which * WIDTHS + k).to(tl.float64)
+        width = load_sigma(sigma, fixed_sigma, which * WIDTHS + k)
         if WIDTHS == 1:
-            power = (scale.to(tl.int64, bitcast=True) & _EXPONENT_BITS).to(tl.float64, bitcast=True)
-            scale, rest = power, scale / power
+            scale, rest = split_scale(width)
+        else:
+            scale = 0.5 / width
         scales += (scale.to(dtype),)
     rate = (rest * rest * -LOG2_E).to(dtype)
     points: tl.tuple = ()
@@ -115,7 +114,7 @@ def _sum_in_registers(
         point = tl.load(x + (which * count + rows) * D + k, inside, 0.0)
         points += (point * scales[0] if WIDTHS == 1 else point,)
 
-    SLOTS: tl.constexpr = 1 + ORDER * D
+    SLOTS: tl.constexpr = 1 + (ORDER > 0) * D + (ORDER > 1) * WIDTHS
     totals = _zeros(SLOTS, COLUMNS, ROWS, tl.float64)
     begin = tl.program_id(1) * span
     end = tl.minimum(begin + span, partners)
@@ -141,27 +140,37 @@ def _sum_in_registers(
                 terms = tl.where(rows - run == start + steps, 0.0, terms)
             if weights is not None:
                 terms *= tl.load(weights + at, present, 0.0)
-            sums = _add_terms(sums, terms, gaps, D, ORDER)
+            sums = _add_terms(sums, terms, gaps, squared, D, WIDTHS, SLOTS)
         totals = sums if dtype == tl.float64 else _add_run(totals, sums, SLOTS)
 
     results = (tl.program_id(1).to(tl.int64) * sets + which) * count + rows
     tl.store(zeroth + results, tl.sum(totals[0], 0)[None, :], inside)
-    for k in tl.static_range(D):
-        if ORDER > 0:
-            tl.store(first + results * D + k, tl.sum(totals[1 + k], 0)[None, :] * rest, inside)
-        if ORDER > 1:
-            moment = tl.sum(totals[1 + D + k], 0)[None, :]
-            tl.store(second + results * D + k, moment * rest * rest, inside)
+    for k in tl.static_range((ORDER > 0) * D):
+        tl.store(first + results * D + k, tl.sum(totals[1 + k], 0)[None, :] * rest, inside)
+    for k in tl.static_range((ORDER > 1) * WIDTHS):
+        moment = tl.sum(totals[1 + D + k], 0)[None, :]
+        tl.store(second + results * WIDTHS + k, moment * rest * rest, inside)
 
 
 @triton.jit
 def _add_terms(
-    sums: tl.tuple, terms: tl.tensor, gaps: tl.tuple, D: tl.constexpr, ORDER: tl.constexpr
+    sums: tl.tuple,
+    terms: tl.tensor,
+    gaps: tl.tuple,
+    squared: tl.tensor,
+    D: tl.constexpr,
+    WIDTHS: tl.constexpr,
+    SLOTS: tl.constexpr,
 ) -> tl.tuple:
     updated: tl.tuple = (sums[0] + terms,)
-    for slot in tl.static_range(ORDER * D):
-        factors = terms if slot < D else terms * gaps[slot % D]
-        updated += (tl.fma(factors, gaps[slot % D], sums[1 + slot]),)
+    for slot in tl.static_range(SLOTS - 1):
+        if slot < D:
+            total = tl.fma(terms, gaps[slot], sums[1 + slot])
+        elif WIDTHS == 1 and D > 1:
+            total = tl.fma(terms, tl.minimum(squared, -LEAST_EXPONENT), sums[1 + slot])
+        else:
+            total = tl.fma(terms * gaps[slot - D], gaps[slot - D], sums[1 + slot])
+        updated += (total,)
     return updated
 
 
