@@ -1,8 +1,10 @@
 """Every code block, link and example of the manual works."""
 
+import inspect
 import re
 import runpy
 import sys
+from decimal import Decimal
 from pathlib import Path
 
 import matplotlib
@@ -13,6 +15,7 @@ import torchitl
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+_NUMBER = r"(?<![\w.])-?\d+(?:\.\d+)?(?:e[-+]?\d+)?"
 matplotlib.use("Agg")
 
 
@@ -28,12 +31,36 @@ def _elsewhere(tmp_path, monkeypatch):
     plt.close("all")
 
 
+def _assert_prints_as_promised(line, printed):
+    """A comment that starts with numbers gives the output: to its last digit, or "near" it."""
+    promise = re.search(r"  # (near |about |close to )?(-?\d.*)", line)
+    if promise:
+        promised, found = (re.findall(_NUMBER, text) for text in (promise[2], printed))
+        assert len(found) >= len(promised), line
+        for number, actual in zip(promised, found, strict=False):
+            last_digit = 10.0 ** Decimal(number).as_tuple().exponent
+            tolerance = 0.1 * abs(float(number)) if promise[1] else 0.51 * last_digit
+            assert float(actual) == pytest.approx(float(number), abs=tolerance or 0.1), line
+
+
+def test_a_broken_promise_is_noticed():
+    _assert_prints_as_promised("print(a, b)  # close to 2 and 1", "2.1 tensor(0.98)")
+    for comment in ("near 1.419 nats", "1.75"):
+        with pytest.raises(AssertionError):
+            _assert_prints_as_promised(f"print(a)  # {comment}", "1.76")
+
+
 @pytest.mark.usefixtures("_elsewhere")
 @pytest.mark.parametrize("page", list(filter(_blocks, PAGES)), ids=lambda page: page.name)
-def test_code_blocks_run(page, tmp_path):
-    script = tmp_path / "page.py"
-    script.write_text("\n".join(_blocks(page)), "utf-8")
-    assert {"torch", "torchitl", "np"} & runpy.run_path(str(script), run_name="__main__").keys()
+def test_code_blocks_run_and_print_what_they_promise(page, tmp_path):
+    script, code = tmp_path / "page.py", "\n".join(_blocks(page))
+    script.write_text(code, "utf-8")
+
+    def check(*values, **_):
+        line = code.splitlines()[inspect.currentframe().f_back.f_lineno - 1]
+        _assert_prints_as_promised(line, " ".join(map(str, values)))
+
+    runpy.run_path(str(script), {"print": check}, "__main__")
 
 
 @pytest.mark.usefixtures("_elsewhere")

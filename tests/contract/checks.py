@@ -1,8 +1,16 @@
 """Comparison of a measure's value and gradients with its dense float64 definition."""
 
+import shutil
+
+import pytest
 import torch
 
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-10}
+
+needs_inductor = pytest.mark.skipif(
+    not shutil.which("g++") or " " in torch.__file__,
+    reason="inductor needs a C++ compiler, and a path to torch without spaces",
+)
 
 
 def assert_near(actual, expected, tolerance, floor=0.0, what="value"):

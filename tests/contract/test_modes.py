@@ -12,6 +12,7 @@ from tests.contract.checks import (
     assert_near,
     converted,
     differentiable,
+    needs_inductor,
     value_and_gradients,
 )
 
@@ -105,6 +106,15 @@ def test_compiles_to_one_graph(measure, form):
     value, found = value_and_gradients(compiled, arguments)
     assert_near(value, expected, 1e-10)
     assert_near(_flat(found.values()), _flat(gradients.values()), 1e-9)
+
+
+@pytest.mark.slow
+@needs_inductor
+def test_inductor_gives_the_value_and_gradients(measure):
+    torch.compiler.reset()
+    compiled = torch.compile(measure.__call__, fullgraph=True, dynamic=False)
+    arguments = measure.arguments(2, shrink=4)
+    assert_matches_reference(measure, arguments, torch.float32, function=compiled)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

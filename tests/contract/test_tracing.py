@@ -49,6 +49,20 @@ def test_a_graph_captured_without_gradients_serves_other_samples(measure, captur
     assert_near(found[1], expected[1], 1e-9)
 
 
+def test_an_exported_graph_serves_any_number_of_samples(measure):
+    example, other = (measure.arguments(2, sigma="robust_rms", shrink=each) for each in (7, 3))
+    if not measure.per_set:  # torch cannot prove that a quantile's index lies within the errors
+        example["sigma"] = other["sigma"] = 0.75
+    module = Wrapper(measure, example)
+    tensors = module.tensors(example)
+    counts = {len(each): torch.export.Dim(f"n{len(each)}", min=4) for each in tensors}
+    shapes = tuple({0: counts[len(each)]} for each in tensors)
+    graph = torch.export.export(module, tensors, dynamic_shapes=(shapes,)).module()
+    found, expected = (_value_and_gradient(each, module.tensors(other)) for each in (graph, module))
+    assert_near(found[0], expected[0], 1e-10, 1e-3)
+    assert_near(found[1], expected[1], 1e-9)
+
+
 def test_make_fx_captures_the_backward_pass(measure):
     example, other = (measure.arguments(2, shrink=9) for _ in range(2))
     module = Wrapper(measure, example)

@@ -158,7 +158,7 @@ def test_second_derivative_with_a_far_outlier():
     assert_near(found, expected, 1e-9)
 
 
-def test_the_diagonal_leaves_no_noise_in_a_faint_gradient():
+def test_the_diagonal_leaves_no_noise_in_a_tiny_gradient():
     x = torch.tensor([[0], [6], [12.6]], dtype=torch.float64, requires_grad=True)
     found, expected = (
         torch.autograd.grad(entropy(x, 1.0, alpha=3), x)[0]

@@ -104,6 +104,8 @@ _ONE_WARNING = """
             (gradient,) = torch.autograd.grad(value, x)
             for loss in torchitl.MEELoss(), torchitl.CSDivergenceLoss():
                 loss(x, torch.ones(3).cumsum(0)).backward()
+            for rule in torchitl.bandwidth.RULES:
+                torchitl.EntropyLoss(rule)(x).backward()
     count = sum("torchitl" in str(each.message) for each in caught)
     print(f"{{value:.4f}} {{gradient[0]:.4f}}", count)
 """

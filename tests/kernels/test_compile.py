@@ -1,18 +1,14 @@
 """What `torch.compile` and TorchScript need beyond the contract."""
 
+import inspect
 import io
-import shutil
 
 import pytest
 import torch
 
 import torchitl
+from tests.contract.checks import needs_inductor
 from torchitl import functional as F
-
-needs_inductor = pytest.mark.skipif(
-    not shutil.which("g++") or " " in torch.__file__,
-    reason="inductor needs a C++ compiler, and a path to torch without spaces",
-)
 
 
 @pytest.mark.slow
@@ -85,9 +81,11 @@ class Model(torch.nn.Module):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("sigma", [1.0, "median", torch.nn.Parameter(torch.ones(1))], ids=range(3))
-@pytest.mark.parametrize("name", [name for name in torchitl.nn.__all__ if "Image" not in name])
+@pytest.mark.parametrize("name", torchitl.nn.__all__)
 def test_a_model_that_holds_a_loss_can_be_scripted(name, sigma):
-    model, file, x = Model(getattr(torchitl.nn, name)(sigma)), io.BytesIO(), torch.randn(3, 2)
+    kind = getattr(torchitl.nn, name)
+    loss = kind(sigma) if "sigma" in inspect.signature(kind).parameters else kind()
+    model, file, x = Model(loss), io.BytesIO(), torch.randn(3, 2)
     torch.jit.save(torch.jit.script(model), file)
     file.seek(0)
     assert torch.equal(torch.jit.load(file)(x), model(x))

@@ -92,10 +92,10 @@ def test_a_crowd_among_scattered_points_keeps_the_series(measure, dtype, count, 
 
     measure.samples = dict.fromkeys(measure.samples, count)
     arguments = measure.arguments(dimensions, weighted=True, draw=draw)
-    with mock.patch.object(moments, "direct_sums", wraps=moments.direct_sums) as fused:
+    with mock.patch.object(moments, "direct_sums", wraps=moments.direct_sums) as direct:
         assert_matches_reference(measure, arguments, dtype, wanted=list(measure.samples))
     pairs = [
-        call.args[0].x.shape[1] * call.args[0].columns.shape[1] for call in fused.call_args_list
+        call.args[0].x.shape[1] * call.args[0].columns.shape[1] for call in direct.call_args_list
     ]
     assert 0 < max(pairs) < count**2 / 2
 

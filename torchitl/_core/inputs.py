@@ -105,6 +105,11 @@ def batch_shape(shapes: Mapping[str, Sequence[int]]) -> tuple[int, ...]:
     return tuple(batch)
 
 
+def exceeds(size: int, limit: int) -> bool:
+    """False for a size that `torch.export` holds as a symbol, which a comparison would bound."""
+    return isinstance(size, int) and size > limit
+
+
 def with_batch(tensor: Tensor, batch: tuple[int, ...], own_axes: int) -> Tensor:
     shape = (*batch, *tensor.shape[tensor.ndim - own_axes :])
     return tensor if tensor.shape == shape else tensor.expand(shape)

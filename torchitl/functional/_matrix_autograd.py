@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchitl._core.devices import without_autocast
+from torchitl._core.inputs import exceeds
 from torchitl.functional._spectrum import Precision, Spectrum
 from torchitl.kernels.interface import Backend, Result, Wanted
 from torchitl.kernels.operation import Operation
@@ -15,7 +16,7 @@ MAX_MATRIX_ELEMENTS = 2**26
 
 
 def check_matrix_size(batch: torch.Size, count: int) -> None:
-    if math.prod(batch) * count * count > MAX_MATRIX_ELEMENTS:
+    if exceeds(math.prod(batch) * count * count, MAX_MATRIX_ELEMENTS):
         raise ValueError(
             f"{math.prod(batch)} matrices of {count} x {count} are past the limit of "
             f"{MAX_MATRIX_ELEMENTS} elements for eigenvalues; use alpha=2, which needs none, "

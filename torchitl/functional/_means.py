@@ -49,6 +49,8 @@ def _present(values: Tensor, weights: Tensor | None) -> Tensor:
 
 def _log_mean_exp(logs: Tensor, weights: Tensor | None) -> Tensor:
     if weights is None:
+        if torch.compiler.is_compiling():  # the logarithm of a number would fix the size
+            return logs.logsumexp(-1) - logs.new_full((), logs.shape[-1]).log()
         return logs.logsumexp(-1) - math.log(logs.shape[-1])
     peak = _present(logs.detach(), weights).amax(-1)
     return (

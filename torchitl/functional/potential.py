@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchitl._core.inputs import check_tensor
+from torchitl._core.inputs import check_tensor, exceeds
 from torchitl.functional._estimates import one_set, set_and_queries, two_sets
 from torchitl.functional._parzen import normalised, per_sample
 from torchitl.functional._sigma import Sigma
@@ -170,7 +170,7 @@ def pairwise_forces(x: Tensor, sigma: Sigma) -> Tensor:
     """
     p = one_set(x, sigma)
     elements = p.points.numel() * p.points.shape[-2]
-    if elements > MAX_PAIRWISE_ELEMENTS:
+    if exceeds(elements, MAX_PAIRWISE_ELEMENTS):
         raise ValueError(
             f"x of shape {tuple(x.shape)} has {elements} pairwise force components, and the limit "
             f"is {MAX_PAIRWISE_ELEMENTS}; information_forces gives their means in linear memory"

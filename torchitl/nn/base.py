@@ -14,7 +14,7 @@ class KernelLoss(nn.Module):
     and every rank must call it. In evaluation mode it never communicates.
     """
 
-    __jit_ignored_attributes__ = ("sigma", "sigma_y")  # TorchScript has no type for them
+    __jit_ignored_attributes__ = ("sigma", "sigma_y", "reduction")  # TorchScript has no such types
 
     def __init_subclass__(cls) -> None:
         """Let a model that holds a loss be scripted, as TorchScript would compile the loss too."""
