@@ -24,6 +24,7 @@ def test_imports_go_one_way():
         ["nn"],
         ["metrics", "plot"],
         ["lightning"],
+        ["cli"],
         ["estimators"],
     ]
     level = {name: index for index, names in enumerate(layers) for name in names}
