@@ -17,7 +17,7 @@ from tests import dense
 from tests.contract.checks import TOLERANCE, assert_near, converted, value_and_gradients
 from torchitl import functional
 from torchitl._core import thresholds
-from torchitl.kernels import rms_width as rule
+from torchitl.kernels.operations import rms_width as rule
 from torchitl.kernels.pairs import Pairs
 from torchitl.kernels.triton import log_domain, mee, mee_statistics, panels, registers, rms_width
 from torchitl.kernels.triton.job import Job

@@ -10,7 +10,7 @@ from tests.contract.checks import assert_matches_reference
 from tests.contract.measures import Measure
 from tests.processes import PACKAGE
 from torchitl import functional as F
-from torchitl.kernels import cauchy_schwarz
+from torchitl.kernels.operations import cauchy_schwarz
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchitl._core.inputs import as_floats, as_points, batch_shape, result_dtype, with_batch
 from torchitl._core.order import Values
 from torchitl._core.weights import as_weights
-from torchitl.kernels.rms_width import LEAST_WIDTH
+from torchitl.kernels.operations.rms_width import LEAST_WIDTH
 
 _SHRINK = 4  # exact, and then no difference of finite samples overflows
 

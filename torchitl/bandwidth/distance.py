@@ -8,7 +8,7 @@ from torch import Tensor
 from torchitl._core.devices import can_read
 from torchitl._core.order import Values
 from torchitl.bandwidth._operator import apply_rule
-from torchitl.kernels.pair_median import PairMedian, median_distance
+from torchitl.kernels.operations.pair_median import PairMedian, median_distance
 
 _ALL_PAIRS_UP_TO = 64
 _WIDE = 64  # dimensions

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from torchitl._core.inputs import as_floats, as_points, result_dtype
 from torchitl.bandwidth._shared import with_weights
-from torchitl.kernels.rms_width import rms_width
+from torchitl.kernels.operations.rms_width import rms_width
 
 
 def robust_rms(x: Tensor, *, weights: Tensor | None = None) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchitl.functional._means import weighted_mean
-from torchitl.kernels.hsic import coefficients, weighted_unbiased
+from torchitl.kernels.operations.hsic import coefficients, weighted_unbiased
 
 # A variable's HSIC with itself is a difference of terms of about 1. Below this it is rounding.
 _LEAST_HSIC = {torch.float32: 1e-6, torch.float64: 1e-13}

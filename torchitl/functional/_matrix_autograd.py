@@ -9,8 +9,8 @@ from torch import Tensor
 from torchitl._core.devices import without_autocast
 from torchitl._core.inputs import exceeds
 from torchitl.functional._spectrum import Precision, Spectrum
+from torchitl.kernels.engine import Operation
 from torchitl.kernels.interface import Backend, Result, Wanted
-from torchitl.kernels.operation import Operation
 
 MAX_MATRIX_ELEMENTS = 2**26
 

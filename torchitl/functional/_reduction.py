@@ -12,9 +12,9 @@ from torchitl._core.devices import can_read
 from torchitl._core.inputs import check_device, check_tensor
 from torchitl._core.private import is_tracing
 from torchitl.kernels.backends import use_backend
-from torchitl.kernels.error_statistics import as_shares, kept_errors
+from torchitl.kernels.engine import Operation
 from torchitl.kernels.interface import Backend, Result, Wanted
-from torchitl.kernels.operation import Operation
+from torchitl.kernels.operations.error_statistics import as_shares, kept_errors
 
 Reduction = Literal["mean", "sum", "none"]
 

@@ -15,7 +15,7 @@ from torchitl._core.inputs import as_positive, check_tensor
 from torchitl._core.private import is_tracing, is_transformed
 from torchitl.bandwidth import RULES, robust_rms
 from torchitl.kernels import Width
-from torchitl.kernels.rms_width import rms_width
+from torchitl.kernels.operations.rms_width import rms_width
 
 Rule = Callable[[Tensor], Tensor | float]
 Sigma = float | Tensor | str | Rule

@@ -21,7 +21,12 @@ from torchitl.functional._reduction import (
 )
 from torchitl.functional._sigma import Sigma, checked_sigma, resolve_sigma
 from torchitl.kernels import Width
-from torchitl.kernels.error_statistics import as_shares, kept_errors, median_size, per_set
+from torchitl.kernels.operations.error_statistics import (
+    as_shares,
+    kept_errors,
+    median_size,
+    per_set,
+)
 
 _WELSCH_WIDTH = 2.11  # standard deviations; it keeps 95% of the MSE's efficiency on normal errors
 _MAD_TO_STD = 1.4826

@@ -12,7 +12,7 @@ from torchitl.functional._means import log_power_mean
 from torchitl.functional._parzen import times_exp
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import log_channel_fields
-from torchitl.kernels.cauchy_schwarz import CSDivergence, cauchy_schwarz
+from torchitl.kernels.operations.cauchy_schwarz import CSDivergence, cauchy_schwarz
 
 
 def cs_divergence(

@@ -6,7 +6,7 @@ from torchitl._core.inputs import as_alpha, check_flag
 from torchitl.functional._estimates import one_set
 from torchitl.functional._means import log_power_mean
 from torchitl.functional._sigma import Sigma
-from torchitl.kernels.measures import entropy_at_once
+from torchitl.kernels.operations.measures import entropy_at_once
 
 
 def quadratic_entropy(

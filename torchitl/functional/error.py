@@ -15,7 +15,8 @@ from torchitl.functional._reduction import (
 )
 from torchitl.functional._sigma import Sigma, checked_sigma, is_fixed_number, resolve_sigma
 from torchitl.kernels import Width, log_mean_kernel
-from torchitl.kernels.error_statistics import (
+from torchitl.kernels.engine import Operation
+from torchitl.kernels.operations.error_statistics import (
     Bulk,
     as_shares,
     kept_errors,
@@ -24,8 +25,7 @@ from torchitl.kernels.error_statistics import (
     per_set,
     pull_limit,
 )
-from torchitl.kernels.mee import FLAT_KERNEL, MEE, VALUE_LIMIT, least_spread
-from torchitl.kernels.operation import Operation
+from torchitl.kernels.operations.mee import FLAT_KERNEL, MEE, VALUE_LIMIT, least_spread
 
 
 def mee_loss(

@@ -13,7 +13,7 @@ from torchitl.functional._parzen import Parzen
 from torchitl.functional._sigma import Sigma
 from torchitl.functional._spectrum import Precision
 from torchitl.kernels import log_mean_kernel_near_one
-from torchitl.kernels.gram import gram_matrix, log_trace_of_power
+from torchitl.kernels.operations.gram import gram_matrix, log_trace_of_power
 
 _WHOLE_ORDERS = (3, 4, 5, 6, 7, 8)  # up to four products, which cost less than eigenvalues
 

@@ -12,7 +12,7 @@ from torchitl.functional._means import log_power_mean, weighted_mean
 from torchitl.functional._parzen import Parzen, in_range, times_exp
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import log_joint_fields
-from torchitl.kernels.measures import information_at_once
+from torchitl.kernels.operations.measures import information_at_once
 
 
 def cs_mutual_information(

@@ -12,7 +12,7 @@ from torchitl.functional._matrix_autograd import check_matrix_size, spectral_ent
 from torchitl.functional._sigma import Sigma
 from torchitl.functional._spectrum import Precision
 from torchitl.functional.statistics import weights_of_enough
-from torchitl.kernels.hsic import HSIC, independence_criterion
+from torchitl.kernels.operations.hsic import HSIC, independence_criterion
 
 
 def cka(

@@ -11,8 +11,8 @@ from torchitl.functional._estimates import two_sets
 from torchitl.functional._joint import paired_variables
 from torchitl.functional._parzen import Parzen
 from torchitl.functional._sigma import Sigma
-from torchitl.kernels.hsic import HSIC, independence_criterion
-from torchitl.kernels.mmd import MMD, squared_mmd
+from torchitl.kernels.operations.hsic import HSIC, independence_criterion
+from torchitl.kernels.operations.mmd import MMD, squared_mmd
 
 
 def mmd(

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from torchitl._core import thresholds
 from torchitl._core.devices import device_kind, widest_float
-from torchitl.kernels.gram import Exponents
 from torchitl.kernels.interface import Result, Wanted
-from torchitl.kernels.log_sum import LogSum
+from torchitl.kernels.operations.gram import Exponents
+from torchitl.kernels.operations.log_sum import LogSum
+from torchitl.kernels.operations.shared import SharedFields
 from torchitl.kernels.pairs import Geometry, Pairs
-from torchitl.kernels.shared import SharedFields
 
 # From the pairs, and whether their exponents will be shifted. None declines.
 GeometryOf = Callable[[Pairs, bool], Geometry | None]

@@ -15,7 +15,7 @@ from torchitl.functional._reduction import (
 from torchitl.functional._sigma import Sigma, held_fixed
 from torchitl.functional.correntropy import welsch_widths
 from torchitl.functional.error import checked_settings, per_output
-from torchitl.kernels.error_statistics import kept_errors
+from torchitl.kernels.operations.error_statistics import kept_errors
 from torchitl.nn.base import KernelLoss
 
 

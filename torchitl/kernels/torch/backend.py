@@ -3,12 +3,12 @@
 from functools import partial
 
 from torchitl.kernels import whole_matrix
-from torchitl.kernels.gram import Exponents
 from torchitl.kernels.interface import Backend
-from torchitl.kernels.log_sum import LogSum
-from torchitl.kernels.mee import MEE
-from torchitl.kernels.rms_width import RmsWidth
-from torchitl.kernels.shared import SharedFields
+from torchitl.kernels.operations.gram import Exponents
+from torchitl.kernels.operations.log_sum import LogSum
+from torchitl.kernels.operations.mee import MEE
+from torchitl.kernels.operations.rms_width import RmsWidth
+from torchitl.kernels.operations.shared import SharedFields
 from torchitl.kernels.torch import mee, rms_width
 from torchitl.kernels.torch.tiled import geometry_for_whole_matrix, moments
 

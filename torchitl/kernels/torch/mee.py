@@ -8,8 +8,9 @@ from collections.abc import Callable
 import torch
 
 from torchitl._core.devices import widest_float
-from torchitl.kernels import mee
-from torchitl.kernels.error_statistics import (
+from torchitl.kernels.interface import Result, Wanted
+from torchitl.kernels.operations import mee
+from torchitl.kernels.operations.error_statistics import (
     Bulk,
     as_shares,
     kept_errors,
@@ -18,7 +19,6 @@ from torchitl.kernels.error_statistics import (
     per_set,
     pull_limit,
 )
-from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.pairs import TOTAL_NEED, Moments, Need, Pairs
 
 

@@ -1,4 +1,4 @@
-"""The default width in half the launches that autograd would take. See `kernels.rms_width`."""
+"""The default width in half the launches that autograd would take. See `operations.rms_width`."""
 
 import math
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchitl._core.devices import widest_float, without_autocast
 from torchitl.kernels.interface import Result, Wanted
-from torchitl.kernels.rms_width import (
+from torchitl.kernels.operations.rms_width import (
     LEAST_WIDTH,
     MOSTLY_TIED,
     REACH,

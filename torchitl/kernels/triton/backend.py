@@ -3,16 +3,16 @@
 from functools import partial
 
 from torchitl.kernels import whole_matrix
-from torchitl.kernels.cauchy_schwarz import CSDivergence
-from torchitl.kernels.gram import Exponents
-from torchitl.kernels.hsic import HSIC
 from torchitl.kernels.interface import Backend
-from torchitl.kernels.log_sum import LogSum
-from torchitl.kernels.measures import CSInformation, QuadraticEntropy
-from torchitl.kernels.mee import MEE
-from torchitl.kernels.mmd import MMD
-from torchitl.kernels.rms_width import RmsWidth
-from torchitl.kernels.shared import SharedFields
+from torchitl.kernels.operations.cauchy_schwarz import CSDivergence
+from torchitl.kernels.operations.gram import Exponents
+from torchitl.kernels.operations.hsic import HSIC
+from torchitl.kernels.operations.log_sum import LogSum
+from torchitl.kernels.operations.measures import CSInformation, QuadraticEntropy
+from torchitl.kernels.operations.mee import MEE
+from torchitl.kernels.operations.mmd import MMD
+from torchitl.kernels.operations.rms_width import RmsWidth
+from torchitl.kernels.operations.shared import SharedFields
 from torchitl.kernels.triton import entropy, mee, rms_width, two_sets, two_variables
 from torchitl.kernels.triton.launch import check_device
 from torchitl.kernels.triton.moments import geometry, moments

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torchitl.kernels.interface import Result, Wanted
-from torchitl.kernels.measures import LOG_2_ROOT_PI, QuadraticEntropy
+from torchitl.kernels.operations.measures import LOG_2_ROOT_PI, QuadraticEntropy
 from torchitl.kernels.pairs import Need, Pairs
 from torchitl.kernels.triton import self_check
 from torchitl.kernels.triton.job import Job, has_one_width, load_sigma

@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from torchitl._core import thresholds
-from torchitl.kernels import mee
 from torchitl.kernels.interface import Result, Wanted
+from torchitl.kernels.operations import mee
 from torchitl.kernels.torch import mee as in_torch
 from torchitl.kernels.triton import mee_statistics as row
 from torchitl.kernels.triton import registers, self_check

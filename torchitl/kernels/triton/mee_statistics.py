@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchitl.kernels import mee
+from torchitl.kernels.operations import mee
 from torchitl.kernels.triton.launch import launch
 from torchitl.kernels.triton.ranks import Ordered
 

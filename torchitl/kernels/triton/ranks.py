@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchitl.kernels.mee import MEE
+from torchitl.kernels.operations.mee import MEE
 from torchitl.kernels.triton.launch import blocks, launch, own_rows
 
 _ROWS, _COLUMNS = 32, 128

@@ -1,4 +1,4 @@
-"""The default width and its gradient in Triton. `kernels.rms_width` has the reference.
+"""The default width and its gradient in Triton. `operations.rms_width` has the reference.
 
 Each round needs sums over all samples from the one before. So programs share the rows of a set,
 and a stage leaves each program's part of those sums in that program's scratch memory, for all
@@ -15,8 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchitl.kernels import rms_width as rule
 from torchitl.kernels.interface import Result, Wanted
+from torchitl.kernels.operations import rms_width as rule
 from torchitl.kernels.triton import self_check
 from torchitl.kernels.triton.job import with_one_batch_axis
 from torchitl.kernels.triton.launch import blocks, launch, power_of_two_from

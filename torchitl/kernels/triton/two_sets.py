@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchitl.kernels.cauchy_schwarz import CSDivergence
 from torchitl.kernels.interface import Result, Wanted
-from torchitl.kernels.mmd import MMD
+from torchitl.kernels.operations.cauchy_schwarz import CSDivergence
+from torchitl.kernels.operations.mmd import MMD
 from torchitl.kernels.pairs import Pairs
 from torchitl.kernels.triton import self_check
 from torchitl.kernels.triton.job import has_one_width, load_sigma

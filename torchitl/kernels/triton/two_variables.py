@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchitl.kernels.hsic import HSIC, coefficients
 from torchitl.kernels.interface import Result, Wanted
-from torchitl.kernels.measures import CSInformation
+from torchitl.kernels.operations.hsic import HSIC, coefficients
+from torchitl.kernels.operations.measures import CSInformation
 from torchitl.kernels.pairs import Pairs
 from torchitl.kernels.triton import self_check
 from torchitl.kernels.triton.job import has_one_width, load_sigma

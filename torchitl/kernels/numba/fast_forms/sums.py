@@ -15,12 +15,12 @@ from torchitl._core import thresholds
 from torchitl._core.devices import numpy_view, to_numpy
 from torchitl._core.jit import jit_reordered
 from torchitl.kernels.interface import Result, Wanted
-from torchitl.kernels.log_sum import LogSum, from_moments
 from torchitl.kernels.numba.arrays import Array, Job, as_array, as_widths
 from torchitl.kernels.numba.moments import array_moments, moments
 from torchitl.kernels.numba.two_pass.log_fields import TwoPass
+from torchitl.kernels.operations.log_sum import LogSum, from_moments
+from torchitl.kernels.operations.shared import SharedFields
 from torchitl.kernels.pairs import TOTAL_NEED
-from torchitl.kernels.shared import SharedFields
 
 
 def log_sum(arguments: LogSum, wanted: Wanted) -> Result | None:

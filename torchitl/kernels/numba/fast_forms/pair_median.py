@@ -1,4 +1,4 @@
-"""A fast form of `kernels.pair_median`, which gathers no coordinates."""
+"""A fast form of `operations.pair_median`, which gathers no coordinates."""
 
 import math
 
@@ -8,7 +8,7 @@ import torch
 from torchitl._core.jit import jit, jit_reordered
 from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba.arrays import Array
-from torchitl.kernels.pair_median import PairMedian
+from torchitl.kernels.operations.pair_median import PairMedian
 
 
 def pair_median(pairs: PairMedian, wanted: Wanted) -> Result | None:

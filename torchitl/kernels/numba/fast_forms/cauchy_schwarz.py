@@ -1,4 +1,4 @@
-"""A fast form of `kernels.cauchy_schwarz`, which visits each pair at most once."""
+"""A fast form of `operations.cauchy_schwarz`, which visits each pair at most once."""
 
 import math
 
@@ -8,7 +8,6 @@ from torch import Tensor
 
 from torchitl._core import thresholds
 from torchitl._core.jit import jit_helper, jit_reordered
-from torchitl.kernels.cauchy_schwarz import CSDivergence
 from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba import schedule
 from torchitl.kernels.numba.arrays import Array, Job, Sums, as_array, as_widths
@@ -16,6 +15,7 @@ from torchitl.kernels.numba.direct.log_domain import LEAST_MEAN_TERM
 from torchitl.kernels.numba.direct.sums import add_tiles
 from torchitl.kernels.numba.moments import array_moments
 from torchitl.kernels.numba.series.series import series_pays
+from torchitl.kernels.operations.cauchy_schwarz import CSDivergence
 from torchitl.kernels.pairs import Need
 
 _TRIAL_PAIRS = 16

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from torchitl._core.devices import widest_float, without_autocast
-from torchitl.kernels.operation import Operation
+from torchitl.kernels.engine import Operation
 
 # One reweighting removes only the largest outliers. Two bear heavy tails as the median does.
 REWEIGHTINGS = 2

@@ -1,4 +1,4 @@
-"""A fast form of `kernels.hsic`: the three fields in one pass, and all gradients in another."""
+"""A fast form of `operations.hsic`: the three fields in one pass, and all gradients in another."""
 
 import math
 
@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from torchitl._core.jit import jit_reordered
-from torchitl.kernels.hsic import HSIC, coefficients
 from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba.arrays import Array, Extent, as_array, as_widths
 from torchitl.kernels.numba.series.series import series_pays
 from torchitl.kernels.numba.two_pass.fields import Fields
+from torchitl.kernels.operations.hsic import HSIC, coefficients
 
 
 def hsic(arguments: HSIC, wanted: Wanted) -> Result | None:

@@ -9,10 +9,10 @@ from torch import Tensor
 from torchitl._core.autograd import vjp
 from torchitl._core.devices import can_read, widest_float
 from torchitl.kernels.backends import use_backend
+from torchitl.kernels.engine import Operation
 from torchitl.kernels.interface import Backend, Result, Wanted
-from torchitl.kernels.operation import Operation
+from torchitl.kernels.operations.shared import log_channel_fields
 from torchitl.kernels.pairs import Moments, Need, Pairs, Width
-from torchitl.kernels.shared import log_channel_fields
 from torchitl.kernels.torch import tiled
 
 _NEED = Need(order=1, rows=True, logs=True)

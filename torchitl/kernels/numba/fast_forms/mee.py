@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from torchitl._core.jit import jit_helper, jit_optional, jit_reordered
-from torchitl.kernels import mee
 from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba.arrays import Array, Job, as_array
 from torchitl.kernels.numba.moments import array_moments
+from torchitl.kernels.operations import mee
+from torchitl.kernels.operations.sums import NEAR_ONE
 from torchitl.kernels.pairs import TOTAL_NEED
-from torchitl.kernels.sums import NEAR_ONE
 
 _LEAST_SPREAD = {dtype: mee.least_spread(dtype) for dtype in (torch.float32, torch.float64)}
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchitl._core.order import median_of_positive
-from torchitl.kernels.operation import Operation
+from torchitl.kernels.engine import Operation
 from torchitl.kernels.torch.tiled import row_tiles
 
 

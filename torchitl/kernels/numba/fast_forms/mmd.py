@@ -1,4 +1,4 @@
-"""A fast form of `kernels.mmd`: one pass over the pairs of both sets, for all scales."""
+"""A fast form of `operations.mmd`: one pass over the pairs of both sets, for all scales."""
 
 import functools
 import math
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from torchitl._core.jit import jit, jit_helper
 from torchitl.kernels.interface import Result, Wanted
-from torchitl.kernels.mmd import MMD, distinct_pairs
 from torchitl.kernels.numba import schedule
 from torchitl.kernels.numba.arrays import Array, Extent, as_array, as_widths
 from torchitl.kernels.numba.direct import strips
@@ -20,6 +19,7 @@ from torchitl.kernels.numba.series.series import series_pays
 from torchitl.kernels.numba.simd.lane_math import exp2, fma, full_row, row_sum
 from torchitl.kernels.numba.simd.lane_memory import aligned_zeros, load_row, store
 from torchitl.kernels.numba.simd.lanes import ROWS, lanes_of
+from torchitl.kernels.operations.mmd import MMD, distinct_pairs
 
 _MAX_SQUARINGS = 4  # each doubles the rounding error
 

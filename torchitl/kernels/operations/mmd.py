@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from torchitl._core.devices import widest_float
-from torchitl.kernels.operation import Operation
+from torchitl.kernels.engine import Operation
+from torchitl.kernels.operations.sums import log_mean_kernel
 from torchitl.kernels.pairs import Width
-from torchitl.kernels.sums import log_mean_kernel
 
 
 class MMD(NamedTuple):

@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from torchitl._core.devices import is_tracing, is_transformed, widest_float
 from torchitl._core.order import robust_centre
+from torchitl.kernels.engine import Operation
 from torchitl.kernels.interface import Backend, Result, Wanted
-from torchitl.kernels.operation import Operation
 from torchitl.kernels.pairs import Width
 
 # The matrix product is off by 1e-16 |z|², which is kept below the result's own rounding.

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from torchitl._core.devices import can_read, widest_float
-from torchitl.kernels.log_sum import LogSum, from_moments
-from torchitl.kernels.operation import Operation
+from torchitl.kernels.engine import Operation
+from torchitl.kernels.operations.log_sum import LogSum, from_moments
 from torchitl.kernels.pairs import Width
 from torchitl.kernels.torch.tiled import differentiable_moments
 

@@ -1,4 +1,4 @@
-"""A fast form of `kernels.rms_width`: the width and its gradient, with no copy of the points."""
+"""A fast form of `operations.rms_width`: the width and its gradient, with no copy of the points."""
 
 import math
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from torchitl._core.jit import jit_helper, jit_reordered
 from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba.arrays import Array, as_array
-from torchitl.kernels.rms_width import (
+from torchitl.kernels.operations.rms_width import (
     LEAST_WIDTH,
     MOSTLY_TIED,
     REACH,

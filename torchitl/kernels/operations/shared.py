@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from torchitl._core.order import Values
-from torchitl.kernels.operation import Operation
+from torchitl.kernels.engine import Operation
+from torchitl.kernels.operations.sums import log_kernel_field
 from torchitl.kernels.pairs import Width
-from torchitl.kernels.sums import log_kernel_field
 
 
 class SharedFields(NamedTuple):

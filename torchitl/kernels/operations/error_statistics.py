@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchitl._core.order import median_of_positive, sort_values
-from torchitl.kernels import mee
+from torchitl.kernels.operations import mee
 
 # Shares are accumulated as integers, which is exact and deterministic on every device.
 _WHOLE = 2**50

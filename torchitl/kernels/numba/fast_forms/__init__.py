@@ -1,0 +1,1 @@
+"""Whole operations in one call, each with its pullback. See `interface.FastForm`."""

@@ -1,0 +1,1 @@
+"""What formulas may ask for: each an `engine.Operation`, or the arguments of one."""
