@@ -1,9 +1,15 @@
-"""Two networks learn the digits from different starts. CKA shows which of their layers hold the
-same representation, and the effective rank how many directions each layer still uses."""
+"""Compare the layers of two networks.
+
+Two networks learn the digits from different starts. CKA shows which of their layers hold the same
+representation, and the effective rank how many directions each layer uses.
+
+The digits are by Alpaydin and Kaynak (UCI Machine Learning Repository), as scikit-learn ships them.
+"""
 
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import numpy as np
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
@@ -37,12 +43,15 @@ for ax, name, other in zip(axes, ["second", "untrained"], [second, untrained], s
     similarity = cka(first[:, None], other, unbiased=True)  # every pair of layers, by broadcasting
     print(f"CKA with the {name} network's layer of equal depth:", similarity.diagonal())
     extent = (0.5, DEPTH + 0.5) * 2
-    image = ax.imshow(similarity.numpy(), vmin=0.4, vmax=1, origin="lower", extent=extent)
+    image = ax.imshow(similarity.numpy(), vmin=0.3, vmax=1, origin="lower", extent=extent)
+    for (row, column), value in np.ndenumerate(similarity.numpy()):
+        color = "black" if value > 0.7 else "white"
+        ax.text(column + 1, row + 1, f"{value:.2f}", ha="center", va="center", color=color)
     ax.set(xlabel=f"layer of the {name} network", ylabel="layer of the first network")
 figure.colorbar(image, label="CKA")
 for name, features in {"first": first, "second": second, "untrained": untrained}.items():
     axes[2].plot(range(1, DEPTH + 1), effective_rank(features).numpy(), "o-", label=name)
-axes[2].set(xlabel="layer", ylabel="effective rank", ylim=0)
+axes[2].set(xlabel="layer", ylabel="effective rank", ylim=(0, 10))
 axes[2].legend()
 Path("outputs").mkdir(exist_ok=True)
 figure.savefig("outputs/compare_layers.png")

@@ -10,7 +10,7 @@ from timing import machine, print_header, print_row, time_side_by_side
 from torchitl import ImageMutualInformationLoss
 
 TARGET = 2  # times MONAI's speed
-SHAPES = [(1, 1, 32, 32), (16, 1, 64, 64), (1, 1, 256, 256), (1, 1, 64, 64, 64), (1, 1, 1024, 1024)]
+SHAPES = [(1, 1, 32, 32), (16, 1, 64, 64), (1, 1, 256, 256), (1, 1, 64, 64, 64)]
 
 
 def step(loss: torch.nn.Module, x: torch.Tensor, y: torch.Tensor) -> Callable[[], object]:

@@ -56,7 +56,8 @@ def compare_values() -> None:
 
 
 def compare_speed() -> None:
-    print_header("N", "d", "cka, ms", "dense, ms", "effective_rank, ms", "vendi-score, ms")
+    peers = ["vendi-score, ms", "in float64, ms"]
+    print_header("N", "d", "cka, ms", "dense, ms", "effective_rank, ms", *peers)
     for count, d in [(32, 384), (256, 2048), (1024, 128), (4096, 512)]:
         x, y = torch.nn.functional.normalize(torch.randn(2, count, d), dim=-1)
         calls = {
@@ -64,6 +65,7 @@ def compare_speed() -> None:
             "dense": partial(with_gradient, dense_cka, x, y),
             "rank": partial(effective_rank, x),
             "vendi": partial(vendi_score, x),
+            "vendi in float64": partial(vendi_score, x.double()),
         }
         print_row([count, d, *(f"{s * 1e3:.3g}" for s in time_side_by_side(calls).values())])
     print_header("epoch of N", "d", "CKA, s", "EffectiveRank, s")

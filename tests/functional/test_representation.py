@@ -26,18 +26,11 @@ def related(*shape):
 
 
 def hsic_by_tuples(x, y, weights, unbiased):
-    """Means of `K_ij L_ij + K_ij L_qr - 2 K_ij L_iq`, over all indices or over distinct ones."""
-    x, y = (each - weights @ each / weights.sum() for each in (x, y))
-
-    def mean(length, first, second):
-        tuples = [
-            t for t in np.ndindex((len(x),) * length) if not unbiased or len(set(t)) == length
-        ]
-        indices = torch.tensor(tuples).T
-        terms = (x @ x.T)[indices[0], indices[1]] * (y @ y.T)[indices[first], indices[second]]
-        return (weight := weights[indices].prod(0)) @ terms / weight.sum()
-
-    return mean(2, 0, 1) + mean(4, 2, 3) - 2 * mean(3, 0, 2)
+    """The mean of `K_ij (L_ij + L_qr - 2 L_iq)`, over all indices or over distinct ones."""
+    tuples = [t for t in np.ndindex((len(x),) * 4) if not unbiased or len(set(t)) == 4]
+    i, j, q, r = indices = torch.tensor(tuples).T
+    of_x, of_y, weight = x @ x.T, y @ y.T, weights[indices].prod(0)
+    return weight @ (of_x[i, j] * (of_y[i, j] + of_y[q, r] - 2 * of_y[i, q])) / weight.sum()
 
 
 @tall_and_wide
@@ -51,6 +44,11 @@ def test_linear_cka_matches_its_definition(d, unbiased, weighted):
     options = {"unbiased": unbiased, "weights": weights if weighted else None}
     assert_close(cka(x, y, **options), expected, rtol=1e-10, atol=0)
     assert_close(cka(x.float(), y.float(), **options), expected, rtol=1e-5, atol=0)
+
+
+def test_rounding_never_lifts_cka_past_1():
+    x = torch.randn(100, 9, 3)
+    assert cka(x, 3 * x + 1).arccos().max() < 0.01
 
 
 def test_cka_of_scalars_is_their_squared_correlation():

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchitl.functional._means import weighted_mean
 from torchitl.kernels.operations.hsic import coefficients, weighted_unbiased
+from torchitl.kernels.operations.inner_products import inner_products
 
 # A variable's HSIC with itself is a difference of terms of about 1. Below this it is rounding.
 _LEAST_HSIC = {torch.float32: 1e-6, torch.float64: 1e-13}
@@ -18,7 +19,8 @@ def alignment(hsic: Callable[[int, int], Tensor]) -> Tensor:
     """From the HSIC of variables 0 and 1, and of each with itself. It is 0 if one is constant."""
     cross, of_x, of_y = (hsic(*pair) for pair in _PAIRS)
     is_constant = torch.minimum(of_x, of_y) <= _LEAST_HSIC[cross.dtype]
-    return cross * (of_x * of_y).masked_fill(is_constant, 1).rsqrt() * ~is_constant
+    cosine = cross * (of_x * of_y).masked_fill(is_constant, 1).rsqrt() * ~is_constant
+    return cosine.clamp(-1, 1)  # rounding past 1 would make its angle NaN
 
 
 def linear_alignment(
@@ -32,12 +34,17 @@ def linear_alignment(
     if weights is None:
         return unbiased_alignment(features, squares, features[0].shape[-2])
 
+    def sums_over_others(i: int, j: int, under: Tensor) -> list[Tensor]:
+        """The weighted row sums of K, L and K ∘ L, without their diagonals."""
+        x, y, row = features[i], features[j], under[..., None, :]
+        sums = [(x * (row @ x)).sum(-1), (y * (row @ y)).sum(-1), _row_sums(x, y, under)]
+        diagonals = [squares[i], squares[j], squares[i] * squares[j]]
+        return [total - under * own for total, own in zip(sums, diagonals, strict=True)]
+
     def hsic(i: int, j: int) -> Tensor:
-        # The features are centred, so each row of a kernel sums to 0 with its diagonal.
-        f, g, own = -weights * squares[i], -weights * squares[j], squares[i] * squares[j]
-        h = _row_sums(features[i], features[j], weights) - weights * own
-        repeated = _row_sums(features[i], features[j], weights**2) - weights**2 * own
-        return weighted_unbiased(weights, f, g, h, (weights**2 * repeated).sum(-1))
+        return weighted_unbiased(
+            weights, sums_over_others(i, j, weights), sums_over_others(i, j, weights**2)
+        )
 
     return alignment(hsic)
 
@@ -64,12 +71,16 @@ def _mean_products(
     """`mean K ∘ L` for the linear kernels, through the N x N or the d x d matrices."""
     count, (m, n) = features[0].shape[-2], (each.shape[-1] for each in features)
     if count * (m + n) < m * m + m * n + n * n:
-        grams, rows = [each @ each.mT for each in features], _as_row(weights)
+        grams, rows = [inner_products(each) for each in features], _as_row(weights)
         return lambda i, j: weighted_mean(weighted_mean(grams[i] * grams[j], rows), weights)
-    scaled = [
-        each.mT / count if weights is None else each.mT * _as_row(weights) for each in features
-    ]
-    return lambda i, j: (scaled[i] @ features[j]).square().sum((-2, -1))
+
+    def covariance(i: int, j: int) -> Tensor:
+        columns = features[i].mT
+        if weights is not None:
+            return columns * weights[..., None, :] @ features[j]
+        return (inner_products(columns) if i == j else columns @ features[j]) / count
+
+    return lambda i, j: covariance(i, j).square().sum((-2, -1))
 
 
 def _row_sums(x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
@@ -82,9 +93,14 @@ def _row_sums(x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
 def _with_unit_variance(centred: Tensor, weights: Tensor | None) -> Tensor:
     """In two steps, as squares may overflow. CKA ignores the scale, so it needs no gradient."""
     fixed = centred.detach()
-    size = _positive(weighted_mean(fixed.abs().amax(-1), weights))[..., None, None]
-    variance = weighted_mean((fixed / size).square().sum(-1), weights)
+    size = _positive(weighted_mean(largest_magnitude(fixed), weights))[..., None, None]
+    variance = weighted_mean((fixed / size).pow_(2).sum(-1), weights)
     return centred / (size * _positive(variance).sqrt()[..., None, None])
+
+
+def largest_magnitude(values: Tensor) -> Tensor:
+    """Along the last axis, without the copy that `abs` would make."""
+    return torch.maximum(values.amax(-1), -values.amin(-1))
 
 
 def _positive(size: Tensor) -> Tensor:

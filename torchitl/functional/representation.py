@@ -6,13 +6,14 @@ from torchitl._core.devices import widest_float, without_autocast
 from torchitl._core.inputs import as_alpha, as_points, batch_shape, check_flag, result_dtype
 from torchitl._core.order import robust_centre
 from torchitl._core.weights import as_weights
-from torchitl.functional._alignment import alignment, linear_alignment
+from torchitl.functional._alignment import alignment, largest_magnitude, linear_alignment
 from torchitl.functional._joint import two_variables
 from torchitl.functional._matrix_autograd import check_matrix_size, spectral_entropy
 from torchitl.functional._sigma import Sigma
 from torchitl.functional._spectrum import Precision
 from torchitl.functional.statistics import weights_of_enough
 from torchitl.kernels.operations.hsic import HSIC, independence_criterion
+from torchitl.kernels.operations.inner_products import inner_products
 
 
 def cka(
@@ -44,8 +45,8 @@ def cka(
 
     Example:
         >>> x = torch.tensor([[0.0, 1.0], [0.5, 0.0], [3.0, 2.0], [4.0, 0.0]])
-        >>> cka(x, 2 * x.flip(1) + 1), cka(x, x[:, 1])
-        (tensor(1.), tensor(0.2429))
+        >>> cka(x, x[:, 0]), cka(x, x[:, 1])
+        (tensor(0.9712), tensor(0.2429))
     """
     check_flag("unbiased", unbiased)
     if sigma is None and sigma_y is not None:
@@ -95,16 +96,18 @@ def effective_rank(x: Tensor, *, alpha: float = 1.0, weights: Tensor | None = No
         batch_shape({"x": points.shape[:-2], "weights": weights.shape[:-1]})
         present = weights > 0
         points = points * (weights.where(present, 1).sqrt() * present)[..., None]
-    size = points.detach().abs().amax((-2, -1))
-    is_zero = size == 0
-    points = points / size.masked_fill(is_zero, 1)[..., None, None]
+    if points.dtype == result:  # otherwise it was widened, and no square can overflow
+        size = largest_magnitude(points.detach()).amax(-1)
+        points = points / size.masked_fill(size == 0, 1)[..., None, None]
     points = points if points.shape[-2] < points.shape[-1] else points.mT
     if alpha != 2:
         check_matrix_size(points.shape[:-2], points.shape[-2])
-    with without_autocast(points):
-        matrix = (points @ points.mT).masked_fill(is_zero[..., None, None], 1)
+    matrix = inner_products(points)
+    is_zero = matrix.diagonal(0, -2, -1).sum(-1) == 0
+    matrix = matrix.masked_fill(is_zero[..., None, None], 1)
+    matrix = matrix / matrix.diagonal(0, -2, -1).sum(-1)[..., None, None]
     if alpha == 2:
-        rank = matrix.diagonal(0, -2, -1).sum(-1).square() / matrix.square().sum((-2, -1))
+        rank = 1 / matrix.square().sum((-2, -1))
     else:
         rank = spectral_entropy(matrix, alpha, Precision(matrix.dtype, result)).exp()
     return rank.masked_fill(is_zero, 0).to(result)

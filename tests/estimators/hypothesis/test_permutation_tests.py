@@ -73,9 +73,9 @@ def test_statistics_match_their_definitions(name):
 @pytest.mark.parametrize("name", ["line", "wide", "tied"])
 def test_statistics_are_the_functional_ones(name):
     x, y = torch.tensor(SAMPLES[name])
-    found = two_sample_test(x, y, permutations=1).statistic
+    found = two_sample_test(x, y, "robust_rms", permutations=1).statistic
     assert found == pytest.approx(functional.mmd(x, y, "robust_rms").item(), 1e-8)
-    found = independence_test(x, y, permutations=1).statistic
+    found = independence_test(x, y, "robust_rms", permutations=1).statistic
     assert found == pytest.approx(functional.hsic(x, y, "robust_rms").item(), 1e-8)
 
 
@@ -129,7 +129,7 @@ def test_the_level_holds(test, form, least):
 
 @both_tests
 def test_constant_data_is_no_evidence(test):
-    assert test(np.full(30, 0.1), np.full(30, 0.1), standardize=True) == (0, 1)
+    assert test(np.full(30, 0.1), np.full(30, 0.1)) == (0, 1)
 
 
 def test_real_differences_are_found():
@@ -147,13 +147,20 @@ def test_the_default_width_serves_data_that_is_mostly_zero():
     assert reordered.statistic == pytest.approx(result.statistic, 1e-9)
 
 
-def test_standardising_lets_small_columns_count():
+def test_small_columns_count_by_default():
     wine = np.random.default_rng(0).permutation(load_wine().data)
     changed = wine[89:].copy()
     changed[:, 7] += 0.3  # beside a column in the thousands
-    assert two_sample_test(wine[:89], changed).pvalue > 0.1
-    assert two_sample_test(wine[:89], changed, standardize=True).pvalue < 0.01
+    assert two_sample_test(wine[:89], changed, "robust_rms").pvalue > 0.1
+    assert two_sample_test(wine[:89], changed).pvalue < 0.01
     assert two_sample_test(wine[:89], changed, 2 * wine.std(axis=0)).pvalue < 0.01
+
+
+@both_tests
+def test_units_do_not_matter_by_default(test):
+    x, y = normal(2, 40, 3)
+    units = np.array([1e-6, 1, 1e6])
+    assert test(x * units + 1, y * units + 1) == pytest.approx(test(x, y))
 
 
 @both_tests
@@ -162,7 +169,6 @@ def test_tables_seeds_and_inputs(test):
     result = test(x, y)
     assert test(pd.DataFrame(x), y.tolist()) == result
     assert test(x, y, seed=1).pvalue != result.pvalue
-    test(x, y, standardize=True)
     assert (np.array([x, y]) == normal(2, 40, 2)).all()
 
 

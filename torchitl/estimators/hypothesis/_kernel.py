@@ -26,12 +26,11 @@ class Kernel(NamedTuple):
     scales: tuple[float, ...] = (1.0,)
 
     @classmethod
-    def of_sample(
-        cls, sample: np.ndarray, sigma: Any, *, sigma_name: str = "sigma", standardize: bool
-    ) -> "Kernel":
-        """From a `(d, N)` sample and any form of width."""
+    def of_sample(cls, sample: np.ndarray, sigma: Any, sigma_name: str = "sigma") -> "Kernel":
+        """From a `(d, N)` sample and any form of width. None gives each column its own unit."""
         points = np.array(sample.T, order="C")
-        if standardize:
+        if sigma is None:
+            sigma = "robust_rms"
             points -= points[0]  # so a constant column has a deviation of exactly 0
             deviations = points.std(axis=0)
             points /= np.where(deviations > 0, deviations, 1)

@@ -24,11 +24,10 @@ _ENTRIES_PER_CALL = 2**28  # a fraction of a second, so that Ctrl-C and the bar 
 def independence_test(
     x: Any,
     y: Any,
-    sigma: Any = "robust_rms",
+    sigma: Any = None,
     *,
     sigma_y: Any = None,
     discrete_y: bool = False,
-    standardize: bool = False,
     permutations: int = 1000,
     seed: int = 0,
     progress: bool = True,
@@ -42,10 +41,10 @@ def independence_test(
         x: Independent samples, `(N,)` or `(N, d)`; the steps of a time series seldom are.
         y: The samples that go with them, in any dimension.
         sigma: The kernel's width: a number, one for each column, or a rule for each variable.
+            By default the columns are standardised, so that their units do not matter, and then
+            take the rule "robust_rms".
         sigma_y: y's own, if it differs.
         discrete_y: y holds class labels of any type.
-        standardize: First divide each column by its standard deviation. Without this, columns of
-            small numbers count for little.
         permutations: How many random pairings to compare with.
         seed: Of the pairings.
         progress: Show a bar once the test has run for three seconds.
@@ -57,15 +56,13 @@ def independence_test(
     """
     pairings = Permutations.checked(permutations, seed, progress)
     check_flag("discrete_y", discrete_y)
-    check_flag("standardize", standardize)
     if discrete_y and sigma_y is not None:
         raise ValueError(f"class labels have no width, but got sigma_y={sigma_y!r} with discrete_y")
-    of_x = Kernel.of_sample(as_sample("x", x), sigma, standardize=standardize)
+    of_x = Kernel.of_sample(as_sample("x", x), sigma)
     if discrete_y:
         of_y = Kernel.of_classes(as_symbols("y", y).codes)
     else:
-        width, name = second_sigma(sigma, sigma_y)
-        of_y = Kernel.of_sample(as_sample("y", y), width, sigma_name=name, standardize=standardize)
+        of_y = Kernel.of_sample(as_sample("y", y), *second_sigma(sigma, sigma_y))
     check_paired({"x": of_x.points, "y": of_y.points}, x, y)
 
     if (left := of_x.thin_factor()) is not None and (right := of_y.thin_factor()) is not None:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from torchitl._core.inputs import check_flag
 from torchitl.estimators._input.samples import as_samples_of_one_space
 from torchitl.estimators.hypothesis._kernel import Kernel, runs
 from torchitl.estimators.hypothesis._permutations import Advance, Permutations
@@ -19,10 +18,9 @@ _TILE = 512
 def two_sample_test(
     x: Any,
     y: Any,
-    sigma: Any = "robust_rms",
+    sigma: Any = None,
     *,
     scales: Sequence[float] = (1,),
-    standardize: bool = False,
     permutations: int = 1000,
     seed: int = 0,
     progress: bool = True,
@@ -37,9 +35,9 @@ def two_sample_test(
         x: Independent samples, `(N,)` or `(N, d)`.
         y: Others, `(M,)` or `(M, d)`.
         sigma: The kernel's width: a number, one for each column, or a rule for the pooled rows.
+            By default the columns are standardised, so that their units do not matter, and then
+            take the rule "robust_rms".
         scales: Multiples of the width, whose kernels are averaged.
-        standardize: First divide each column by its pooled standard deviation. Without this,
-            columns of small numbers count for little.
         permutations: How many random splits to compare with.
         seed: Of the splits.
         progress: Show a bar once the test has run for three seconds.
@@ -50,10 +48,9 @@ def two_sample_test(
     (True, True)
     """
     splits = Permutations.checked(permutations, seed, progress)
-    check_flag("standardize", standardize)
     scales = as_scales(scales)
     first, second = as_samples_of_one_space({"x": x, "y": y})
-    kernel = Kernel.of_sample(np.hstack([first, second]), sigma, standardize=standardize)
+    kernel = Kernel.of_sample(np.hstack([first, second]), sigma)
     kernel = kernel._replace(scales=scales)
     factor = kernel.thin_factor()
     statistics = partial(_from_tiles, kernel) if factor is None else partial(_from_factor, factor)
