@@ -27,7 +27,16 @@ def shares(weights, points):
 
 def robust_rms(x, weights=None):
     """Of samples without many ties."""
-    own = kept = shares(weights, x)[..., None]
+    own = shares(weights, x)[..., None]
+
+    def quantile(values, level):
+        up_to = (own * (values <= values.mT)).sum(-2, keepdim=True).mT
+        return values.where(up_to >= level - 1e-6, math.inf).min(-2, keepdim=True)
+
+    typical = quantile((x - (own * x).sum(-2, keepdim=True)).norm(dim=-1, keepdim=True), 0.5)
+    distances = (x - x.take_along_dim(typical.indices, -2)).norm(dim=-1, keepdim=True)
+    own = own * (distances <= 10 * quantile(distances, 0.9).values)
+    own = kept = own / own.sum(-2, keepdim=True)
     for _ in range(3):
         squares = ((x - (kept * x).sum(-2, keepdim=True)) ** 2).sum(-1, keepdim=True)
         variance = (kept * squares).sum(-2, keepdim=True)

@@ -55,6 +55,18 @@ def test_stays_near_the_median_rule_despite_outliers(dimensions):
 
 
 @each_backend
+@pytest.mark.parametrize("dimensions", [1, 16])
+@pytest.mark.parametrize(
+    "sizes", [[1e3, 1e4, 1e5], [1e3, -1e6, 1e9], [(-10.0) ** power for power in range(3, 28)]]
+)
+def test_outliers_of_many_sizes_count_for_nothing(backend, dimensions, sizes):
+    x = torch.randn(256, dimensions)
+    spoilt = torch.cat([x[: len(sizes)] + torch.tensor(sizes)[:, None], x])
+    with torchitl.use_backend(backend):
+        torch.testing.assert_close(bandwidth.robust_rms(spoilt), bandwidth.robust_rms(x))
+
+
+@each_backend
 @pytest.mark.parametrize("zeros", [0.8, 0.95, 0.99])
 @pytest.mark.parametrize("dimensions", [1, 3])
 @pytest.mark.parametrize("weighted", [False, True])
@@ -134,6 +146,27 @@ def test_the_default_is_truly_differentiated(loss):
     assert torch.autograd.gradcheck(loss, arguments)
     assert torch.autograd.gradcheck(loss, arguments[:2])
     assert torch.autograd.gradgradcheck(loss, arguments[:2], fast_mode=True)
+
+
+@pytest.mark.parametrize("sigma", ["robust_rms", "median", "silverman"])
+@pytest.mark.parametrize("module", [torchitl.CSDivergenceLoss, torchitl.MMDLoss])
+def test_a_generator_arrives_at_a_distant_target(module, sigma):
+    """Through a differentiated width, it would rather spread out."""
+    shift, scale, loss = torch.zeros(2, requires_grad=True), torch.ones(2), module(sigma)
+    optimiser = torch.optim.Adam([shift, scale.requires_grad_()], 0.2, betas=(0.5, 0.9))
+    for step in range(250):
+        optimiser.param_groups[0]["lr"] = 0.2 if step < 200 else 0.03
+        optimiser.zero_grad()
+        loss(shift + scale * torch.randn(64, 2), torch.randn(64, 2) + 20).backward()
+        optimiser.step()
+    assert shift.tolist() == pytest.approx([20, 20], abs=0.3)
+    assert scale.abs().tolist() == pytest.approx([1, 1], abs=0.3)
+
+
+def test_a_generator_near_its_target_gets_the_true_gradient():
+    """With the width held fixed, small batches would leave it half as wide as the target."""
+    x, y = torch.randn(2, 16, 16, dtype=torch.float64)
+    assert torch.autograd.gradcheck(torchitl.CSDivergenceLoss(), (x.requires_grad_(), y))
 
 
 @pytest.mark.parametrize("module", [torchitl.CorrentropyLoss, torchitl.ErrorEntropyLoss])

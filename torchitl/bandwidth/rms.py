@@ -12,11 +12,11 @@ def robust_rms(x: Tensor, *, weights: Tensor | None = None) -> Tensor:
 
         σ² = v / 2,   v = Σ w_i |x_i - Σ w_j x_j|²
 
-    The weights w start as the samples' own. Twice, they become those times `exp(-r_i² / 3v)`,
-    where r_i is the sample's distance from the last mean. The result is near the `median` rule's,
-    and up to a tenth of the samples may be outliers. If half of all pairs tie, as in sparse data,
-    no sample is weighted down. Unlike the other rules it has a gradient, and counts a sample of
-    twice the weight as two samples.
+    The weights w start as the samples' own, or as 0 for those ten times further out than nine
+    tenths of them. Twice, they become those times `exp(-r_i² / 3v)`, where r_i is the distance from
+    the last mean. The result is near the `median` rule's, and up to a tenth of the samples may be
+    outliers of any size. If half of all pairs tie, as in sparse data, no sample is weighted down.
+    Unlike the other rules it has a gradient, and counts a sample of twice the weight as two.
 
     Args:
         x: Samples, (N,), (N, d) or (..., N, d).

@@ -20,7 +20,7 @@ from torchitl.kernels.operations.rms_width import rms_width
 Rule = Callable[[Tensor], Tensor | float]
 Sigma = float | Tensor | str | Rule
 
-_FAR = 3  # times the root mean square distance of a target from its own mean
+_MAX_WIDENING = 1.25  # of the pooled width over the target's own, while it is differentiated
 
 
 def checked_sigma(name: str, sigma: Sigma) -> Sigma:
@@ -70,8 +70,6 @@ def resolve_sigma(
     if rule is not None:
         sets = sets if differentiate else [each.detach() for each in sets]
         width = _differentiable_width(rule, sets, weights)
-        if width.requires_grad and sets[0].requires_grad != sets[-1].requires_grad:
-            width = width.detach().where(_is_far_from_target(sets, weights), width)
         return width.item() if is_fixed_number(width) else width
     from_rule = callable(sigma)
     if callable(sigma):
@@ -97,7 +95,8 @@ def _differentiable_width(
 ) -> Tensor:
     """Were the width a constant, a scale-free measure's gradient would still say "shrink"."""
     if rule is robust_rms:
-        return rms_width(*_mixture(sets, weights))
+        width = rms_width(*_mixture(sets, weights))
+        return _held_far_from_target(width, width, sets, weights)
     points, present = _pooled(sets, weights)
     width = rule(points, weights=present).to(points.dtype)  # type: ignore[call-arg, union-attr]
     if not (needs_gradient(sets) or is_transformed() or is_tracing()):  # a graph may get one later
@@ -105,34 +104,29 @@ def _differentiable_width(
     # Order statistics and searches have no useful gradient, so they borrow that of `rms_width`.
     shares = None if present is None else present.to(points.dtype) / present.sum(-1, keepdim=True)
     if width.shape[-1] == 1:
-        smooth = rms_width(points, shares)
+        pooled = smooth = rms_width(points, shares)
     else:
         columns = points.mT[..., None]
         shares = None if shares is None else shares[..., None, :].expand(columns.shape[:-1])
         smooth = rms_width(columns, shares).squeeze(-1).mT
-    return width * (smooth / smooth.detach())
+        pooled = torch.linalg.vector_norm(smooth, dim=-1, keepdim=True)
+    return _held_far_from_target(width * (smooth / smooth.detach()), pooled, sets, weights)
 
 
-def _is_far_from_target(sets: Sequence[Tensor], weights: Sequence[Tensor | None]) -> Tensor:
-    """Of two sets, whether the one with a gradient lies far outside the other, (..., 1, 1).
+def _held_far_from_target(
+    width: Tensor, pooled: Tensor, sets: Sequence[Tensor], weights: Sequence[Tensor | None]
+) -> Tensor:
+    """The width, without its gradient where a set is far from a target that has none.
 
-    It could then lower a divergence by spreading out, which widens the kernel, and would never
-    arrive. So the width is held fixed for it. The target sets the scale, and nothing can collapse.
+    There the set could lower a divergence by spreading out, which widens the kernel, and would
+    never arrive. `pooled` is the `rms_width` of both sets.
     """
-    moving = int(sets[1].requires_grad)
-
-    def mean(values: Tensor, side: int) -> Tensor:
-        own = weights[side]
-        if own is None:
-            return values.mean(-2, keepdim=True)
-        return (values * own.detach()[..., None]).nan_to_num(0).sum(-2, keepdim=True)
-
-    centre = mean(sets[1 - moving], 1 - moving)
-    squares = [
-        mean((each.detach() - centre).square().sum(-1, keepdim=True), side)
-        for side, each in enumerate(sets)
-    ]
-    return squares[moving] > _FAR**2 * squares[1 - moving]
+    if sets[0].requires_grad == sets[-1].requires_grad:
+        return width
+    target = int(sets[0].requires_grad)
+    own = weights[target]
+    own = rms_width(sets[target], None if own is None else own.detach())
+    return width.where(pooled <= _MAX_WIDENING * own, width.detach())
 
 
 def _mixture(

@@ -7,8 +7,9 @@ Each round takes a weighted mean m and variance v, and gives the next round its 
 The first round uses the samples' own weights a, and the last gives σ² = v / 2. As 2v is the mean
 squared distance of two samples, a typical pair then has the kernel value 1/e.
 
-Where most samples are equal, as in sparse data, the others are no outliers but all that there is
-to measure. The first round then gives σ.
+A round removes only the largest outliers. So first, those far beyond the bulk of the samples get
+the weight 0, whatever their sizes. Where most samples are equal, as in sparse data, the others are
+no outliers but all that there is to measure. None is then removed, and the first round gives σ.
 """
 
 from typing import NamedTuple
@@ -19,12 +20,18 @@ from torch import Tensor
 from torchitl._core.devices import widest_float, without_autocast
 from torchitl.kernels.engine import Operation
 
-# One reweighting removes only the largest outliers. Two bear heavy tails as the median does.
+# Two reweightings bear heavy tails as the median does.
 REWEIGHTINGS = 2
 # With this reach, σ of normal data is half its median distance, in one dimension as in many.
 REACH = 3.0
 # Equal samples are "most" from this part of the weight on, when half of all pairs tie.
 MOSTLY_TIED = 0.5**0.5
+# The bulk is the ball around a typical sample that holds this part of the weight.
+BULK = 0.9
+# An outlier lies more than this many of that ball's radii from its centre.
+FAR = 10.0
+# A quantile's level is lowered by this, so that rounding does not decide between two samples.
+LEVEL_MARGIN = 1e-6
 # v stays above this part of the first v, so that no outlier lies infinitely many widths away.
 RELATIVE_FLOOR = 1e-24
 # The width of a set of equal samples. Points and gradients can still be divided by it.
@@ -41,50 +48,48 @@ def rms_width(points: Tensor, weights: Tensor | None) -> Tensor:
     return _rms_width(RmsWidth(points, weights))[..., None, None]
 
 
+def inliers(samples: RmsWidth) -> tuple[Tensor, Tensor]:
+    """The (..., N) weights without far outliers, and whether most samples are equal, (..., 1)."""
+    points, own = samples
+    wide = points.detach().to(widest_float(points.device))
+    own = torch.ones_like(wide[..., 0]) / wide.shape[-2] if own is None else own.to(wide.dtype)
+    fixed = own.detach()
+    mean = (wide * fixed[..., None]).sum(-2, keepdim=True)
+    # Outliers move the mean, but the sample at the median distance from it is none of them.
+    typical = _index_of_quantile(torch.linalg.vector_norm(wide - mean, dim=-1), fixed, 0.5)
+    distances = torch.linalg.vector_norm(wide - wide.take_along_dim(typical[..., None], -2), dim=-1)
+    tied = (fixed * (distances == 0)).sum(-1, keepdim=True) > MOSTLY_TIED
+    radius = distances.gather(-1, _index_of_quantile(distances, fixed, BULK))
+    own = own * (tied | (distances <= FAR * radius))
+    return own / own.sum(-1, keepdim=True), tied
+
+
+def _index_of_quantile(values: Tensor, weights: Tensor, level: float) -> Tensor:
+    order = values.argsort(-1)
+    below = weights.gather(-1, order).cumsum(-1) < level - LEVEL_MARGIN
+    return order.gather(-1, below.sum(-1, keepdim=True))
+
+
 def _reference(samples: RmsWidth) -> Tensor:
-    points, weights = samples
+    points, (own, tied) = samples.points, inliers(samples)
     # In float64 no square of a float32 overflows, and TF32 rounds no product.
-    wide = points.to(widest_float(points.device))
+    wide, own = points.to(own.dtype), own[..., None, :]
     # Measured from one of them, equal samples have a variance of exactly 0.
-    if weights is None:
-        own, offsets = None, wide - wide[..., :1, :].detach()
-    else:
-        own = weights.to(wide.dtype)[..., None, :]
-        offsets = wide - wide.detach().take_along_dim(own.argmax(-1, keepdim=True), -2)
+    offsets = wide - wide.detach().take_along_dim(own.argmax(-1, keepdim=True), -2)
     with without_autocast(wide):
-        squares, variance = _squares_and_variance(offsets, own)
-        floor = variance * RELATIVE_FLOOR + 2 * LEAST_WIDTH[points.dtype] ** 2
-        plain, tied = variance, weight_of_ties(points, squares.detach(), own) > MOSTLY_TIED
+        squares, plain = _squares_and_variance(offsets, own)
+        variance, floor = plain, plain * RELATIVE_FLOOR + 2 * LEAST_WIDTH[points.dtype] ** 2
         for _ in range(REWEIGHTINGS):
-            exponents = squares / ((variance + floor) * -REACH)
-            if own is None:
-                kept = exponents.softmax(-1)
-            else:
-                kept = own * exponents.exp()
-                kept = kept / kept.sum(-1, keepdim=True)
-            squares, variance = _squares_and_variance(offsets, kept)
-    return ((plain.where(tied, variance) + floor) / 2).sqrt().to(points.dtype).squeeze((-2, -1))
+            kept = own * (squares / ((variance + floor) * -REACH)).exp()
+            squares, variance = _squares_and_variance(offsets, kept / kept.sum(-1, keepdim=True))
+    variance = plain.where(tied[..., None], variance) + floor
+    return (variance / 2).sqrt().to(points.dtype).squeeze((-2, -1))
 
 
-def _squares_and_variance(points: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+def _squares_and_variance(points: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """The squared distances from the mean, and their mean. Weights and squares are (..., 1, N)."""
-    mean = points.mean(-2, keepdim=True) if weights is None else weights @ points
-    squares = (points - mean).square().sum(-1)[..., None, :]
-    return squares, squares.mean(-1, keepdim=True) if weights is None else weights @ squares.mT
-
-
-def weight_of_ties(points: Tensor, squares: Tensor, weights: Tensor | None) -> Tensor:
-    """Of the samples that equal the one at the median distance. Any majority includes that one."""
-    order = squares.argsort(-1)
-    if weights is None:
-        middle = order.narrow(-1, order.shape[-1] // 2, 1)
-    else:
-        below = weights.detach().gather(-1, order).cumsum(-1) < 0.5
-        middle = order.gather(-1, below.sum(-1, keepdim=True))
-    equal = (points == points.detach().take_along_dim(middle, -2)).all(-1)[..., None, :]
-    if weights is None:
-        return equal.mean(-1, keepdim=True, dtype=squares.dtype)
-    return (equal * weights.detach()).sum(-1, keepdim=True)
+    squares = (points - weights @ points).square().sum(-1)[..., None, :]
+    return squares, weights @ squares.mT
 
 
 _rms_width = Operation(

@@ -6,16 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchitl._core.devices import widest_float, without_autocast
+from torchitl._core.devices import without_autocast
 from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.operations.rms_width import (
     LEAST_WIDTH,
-    MOSTLY_TIED,
     REACH,
     RELATIVE_FLOOR,
     REWEIGHTINGS,
     RmsWidth,
-    weight_of_ties,
+    inliers,
 )
 
 
@@ -34,27 +33,24 @@ class _Round(NamedTuple):
 
 def width(samples: RmsWidth, wanted: Wanted) -> Result | None:
     """See `FastForm`."""
-    points, own = samples
     if "weights" in wanted:
         return None
-    wide, count = points.to(widest_float(points.device)), points.shape[-2]
-    if own is None:
-        offsets, weights = wide - wide[..., :1, :], torch.full_like(wide[..., :1], 1 / count)
-    else:
-        weights = own.to(wide.dtype)[..., None]
-        offsets = wide - wide.take_along_dim(weights.argmax(-2, keepdim=True), -2)
-    log_own = None if own is None else weights.log()
+    points, (own, tied) = samples.points, inliers(samples)
+    wide, weights = points.to(own.dtype), own[..., None]
+    offsets, log_own = (
+        wide - wide.take_along_dim(weights.argmax(-2, keepdim=True), -2),
+        weights.log(),
+    )
     with without_autocast(wide):
         rounds, divisors, exponents = [_Round.of(offsets, weights)], [], []
         least = 2 * LEAST_WIDTH[points.dtype] ** 2
         floor = rounds[0].variance.mul(-REACH * RELATIVE_FLOOR).sub_(REACH * least)  # times -REACH
-        ties = weight_of_ties(points, rounds[0].squares.mT, None if own is None else weights.mT)
         # With an infinite divisor, every round repeats the first.
-        least_divisor = floor.masked_fill(ties > MOSTLY_TIED, -math.inf)
+        least_divisor = floor.masked_fill(tied[..., None], -math.inf)
         for _ in range(REWEIGHTINGS):
             divisors.append(least_divisor.sub(rounds[-1].variance, alpha=REACH))
             exponents.append(rounds[-1].squares / divisors[-1])
-            logits = exponents[-1] if log_own is None else exponents[-1] + log_own
+            logits = exponents[-1] + log_own
             rounds.append(_Round.of(offsets, logits.mT.softmax(-1).mT))
     twice = (2 * rounds[-1].variance).sub_(floor, alpha=2 / REACH).sqrt_()
 

@@ -10,7 +10,10 @@ from torchitl._core.jit import jit_helper, jit_reordered
 from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba.arrays import Array, as_array
 from torchitl.kernels.operations.rms_width import (
+    BULK,
+    FAR,
     LEAST_WIDTH,
+    LEVEL_MARGIN,
     MOSTLY_TIED,
     REACH,
     RELATIVE_FLOOR,
@@ -19,6 +22,7 @@ from torchitl.kernels.operations.rms_width import (
 )
 
 _ROUNDS = REWEIGHTINGS + 1
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 def rms_width(samples: RmsWidth, wanted: Wanted) -> Result | None:
@@ -50,69 +54,100 @@ def _fill_widths(points: Array, own: Array, least: float, widths: Array, gradien
         x = points[s]
         for i in range(count):
             weights[0, i] = own[s, i] if len(own) else 1 / count
-        rounds = 1 if _weight_of_ties(x, weights[0]) > MOSTLY_TIED else _ROUNDS
-        _fill_rounds(x, least, weights, squares, means, variances[:rounds])
+        variance = _fill_round(x, weights[0], means[0], squares[0])
+        tied, removed = _remove_far_outliers(x, squares[0], weights[0], squares[1])
+        if removed:
+            variance = _fill_round(x, weights[0], means[0], squares[0])
+        floor, rounds = variance * RELATIVE_FLOOR + 2 * least * least, 1 if tied else _ROUNDS
+        variances[0] = variance + floor
+        for r in range(1, rounds):
+            rate = -1 / (REACH * variances[r - 1])
+            for i in range(count):
+                weights[r, i] = weights[0, i] * math.exp(squares[r - 1, i] * rate)
+            variances[r] = _fill_round(x, weights[r], means[r], squares[r]) + floor
         widths[s] = width = math.sqrt(variances[rounds - 1] / 2)
         if len(gradients):
             _fill_gradient(x, weights, squares, means, variances[:rounds], width, gradients[s])
 
 
 @jit_reordered
-def _weight_of_ties(x: Array, weights: Array) -> float:
-    """Of the samples that equal the winner of Boyer and Moore's vote, which any majority wins."""
-    winner, lead = 0, 0.0
+def _fill_round(x: Array, weights: Array, mean: Array, squares: Array) -> float:
+    """Normalise the weights, fill their mean and the squares from it, and return the variance."""
+    total, heaviest = 0.0, 0
     for i in range(len(x)):
-        lead += weights[i] if _are_equal(x, i, winner) else -weights[i]
-        if lead < 0:
-            winner, lead = i, -lead
-    total = 0.0
+        total += weights[i]
+        heaviest = i if weights[i] > weights[heaviest] else heaviest
     for i in range(len(x)):
-        total += weights[i] * _are_equal(x, i, winner)
-    return total
-
-
-@jit_helper
-def _are_equal(x: Array, i: int, j: int) -> bool:
-    k = 0
-    while k < x.shape[1] and x[i, k] == x[j, k]:
-        k += 1
-    return k == x.shape[1]
+        weights[i] /= total
+    origin = _row(x, heaviest)
+    _fill_offset_sum(x, weights, origin, mean)
+    for k in range(len(mean)):
+        mean[k] += origin[k]
+    _fill_squares(x, mean, squares)
+    variance = 0.0
+    for i in range(len(x)):
+        variance += weights[i] * squares[i]
+    return variance
 
 
 @jit_reordered
-def _fill_rounds(
-    x: Array,
-    least: float,
-    weights: Array,
-    squares: Array,
-    means: Array,
-    variances: Array,
-) -> None:
-    """Each round's weights, squared distances, mean and variance, from the first one's weights."""
-    count, dimensions = x.shape
-    floor, anchor = 0.0, np.argmax(weights[0])
-    for r in range(len(variances)):
-        if r:
-            rate, total = -1 / (REACH * variances[r - 1]), 0.0
-            for i in range(count):
-                weights[r, i] = weights[0, i] * math.exp(squares[r - 1, i] * rate)
-                total += weights[r, i]
-            for i in range(count):
-                weights[r, i] /= total
-        origin = means[r - 1] if r else x[anchor].astype(np.float64)
-        _fill_offset_sum(x, weights[r], origin, means[r])
-        for k in range(dimensions):
-            means[r, k] += origin[k]
-        variance = 0.0
-        for i in range(count):
-            square = 0.0
-            for k in range(dimensions):
-                square += (x[i, k] - means[r, k]) ** 2
-            squares[r, i] = square
-            variance += weights[r, i] * square
-        if not r:
-            floor = variance * RELATIVE_FLOOR + 2 * least * least
-        variances[r] = variance + floor
+def _remove_far_outliers(
+    x: Array, from_mean: Array, weights: Array, squares: Array
+) -> tuple[bool, bool]:
+    """See `inliers`. Return whether most samples are equal, and whether any was removed."""
+    _fill_squares(x, _row(x, _index_of_quantile(from_mean, weights, 0.5)), squares)
+    ties = largest = near = 0.0
+    for i in range(len(x)):
+        ties += weights[i] * (squares[i] == 0)
+        largest = max(largest, squares[i] * (weights[i] > 0))
+    for i in range(len(x)):
+        near += weights[i] * (FAR**2 * squares[i] < largest)
+    if ties > MOSTLY_TIED or not near >= BULK - LEVEL_MARGIN:
+        return ties > MOSTLY_TIED, False
+    limit = FAR**2 * squares[_index_of_quantile(squares, weights, BULK)]
+    for i in range(len(x)):
+        weights[i] *= squares[i] <= limit
+    return False, True
+
+
+@jit_reordered
+def _index_of_quantile(values: Array, weights: Array, level: float) -> int:
+    """By quickselect, whose guesses jump about so that no order of the values slows it."""
+    size, missing, place = len(values), level - LEVEL_MARGIN, 0.0
+    left = np.empty(size, np.uint64)
+    for i in range(size):
+        left[i] = i
+    while True:
+        place = (place + _GOLDEN_RATIO) % 1
+        guess = left[int(place * size)]
+        value, below, up_to, kept = values[guess], 0.0, 0.0, 0
+        for i in range(size):
+            below += weights[left[i]] * (values[left[i]] < value)
+            up_to += weights[left[i]] * (values[left[i]] <= value)
+        side = -1 if below >= missing else 1 if up_to < missing else 0
+        for i in range(size):
+            left[kept] = left[i]
+            kept += side * (values[left[i]] - value) > 0
+        if not kept:  # it is found, or there is NaN
+            return np.int64(guess)
+        size, missing = kept, missing - up_to * (side > 0)
+
+
+@jit_helper
+def _row(x: Array, i: int) -> Array:
+    row = np.empty(x.shape[1])
+    for k in range(len(row)):
+        row[k] = x[i, k]
+    return row
+
+
+@jit_reordered
+def _fill_squares(x: Array, origin: Array, squares: Array) -> None:
+    for i in range(len(x)):
+        square = 0.0
+        for k in range(len(origin)):
+            square += (x[i, k] - origin[k]) ** 2
+        squares[i] = square
 
 
 @jit_reordered
