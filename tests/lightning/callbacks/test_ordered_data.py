@@ -58,7 +58,7 @@ def test_a_long_stream_is_centred_from_a_part_of_its_batches(batch_size):
     module.model.register_forward_hook(lambda *_: calls.append(1))
     stream = zip(x.split(batch_size), y.split(batch_size), strict=True)
     runs.trainer(BiasCorrection(), max_epochs=1).fit(module, stream)
-    assert len(calls) == 700 + 256
+    assert len(calls) == 700 + 256 + 3  # the steps, the kept batches and the checks
     assert runs.mean_error(module, (x, y)) < 0.02 * (y - module(x)).std()
 
 
@@ -110,7 +110,8 @@ def test_scoring_again_changes_nothing_but_the_bias(manual):
 
 def fit_with_step(step, callback, data=None, manual=False, **settings):
     module = runs.own_module(lr=0.03)
-    module.side = nn.Linear(3, 1)
+    module.side, module.skip = nn.Linear(3, 1), nn.Linear(3, 1, bias=False)
+    nn.init.zeros_(module.skip.weight)
     module.training_step = lambda batch: step(module, *batch)
     module.automatic_optimization = not manual
     data = data or runs.sorted_samples()
@@ -166,6 +167,12 @@ OTHER_STEPS = {
     "other input": lambda module, x, y: (module(x + 1), y),
     "input changed in place": lambda module, x, y: (module(x.add_(1)), y),
     "target changed in place": lambda module, x, y: (module(x), y.sub_(1)),
+    "a mask that hides nothing yet": lambda module, x, y: (module(x)[y > 0], y[y > 0]),
+    "a branch that starts at 0": lambda module, x, y: (module(x) + module.skip(x), y),
+    "a term that starts at 0": lambda module, x, y: (
+        module(x) + min(module.global_step, 1) * x[:, :1],
+        y,
+    ),
     "two networks": lambda module, x, y: (module(x) + module.side(x).tanh(), y),
 }
 
@@ -186,23 +193,49 @@ def test_any_other_step_is_refused_before_the_first_update_or_given_as_a_functio
     assert torch.sub(*predict(module, *runs.sorted_samples())).mean().abs() < EXACT
 
 
-def test_a_mask_that_only_a_later_batch_shows_is_refused():
-    def step(module, x, y):
-        known = y[:, 0] > 0
-        return module.criterion(module(x)[known], y[known])
+def test_a_step_that_changes_later_is_refused_then():
+    def masks(module, x, y):
+        kept = slice(module.current_epoch, None)
+        return module.criterion(module(x)[kept], y[kept])
 
-    x, y = runs.sorted_samples()
-    y[100] = -50
-    with pytest.raises(ValueError, match="Pass predict="):
-        fit_with_step(step, BiasCorrection(), (x, y))
+    def adds(module, x, y):
+        return module.criterion(module(x) + x[:, :1] if module.current_epoch else module(x), y)
+
+    for step in (masks, adds):
+        with pytest.raises(ValueError, match="Pass predict="):
+            fit_with_step(step, BiasCorrection(), max_epochs=40)
 
 
-def test_a_term_that_is_added_only_later_is_refused():
-    def step(module, x, y):
-        return module.criterion(module(x) + module.current_epoch * x[:, :1] ** 2, y)
+@pytest.mark.parametrize("has_forward", [False, True])
+def test_dropout_and_batch_norm_need_no_function_and_train_as_without_it(package, has_forward):
+    class Own(package.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(
+                nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1)
+            )
+            self.criterion = torchitl.ErrorEntropyLoss(1.0)
 
-    with pytest.raises(ValueError, match="Pass predict="):
-        fit_with_step(step, BiasCorrection())
+        def training_step(self, batch):
+            return self.criterion((self.forward if has_forward else self.net)(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def forward(self, x):
+        self.log("size", float(len(x)), on_step=False, on_epoch=True, reduce_fx="sum")
+        return self.net(x)
+
+    if has_forward:
+        Own.forward = forward
+    results, (x, y) = [], runs.sorted_samples()
+    for callbacks in ([], [BiasCorrection()]):
+        torch.manual_seed(0)
+        module, trainer = Own(), runs.trainer(*callbacks, package=package, max_epochs=1)
+        trainer.fit(module, runs.loader(x, y))
+        results.append((module.net[:3].state_dict(), runs.logged(trainer), torch.rand(1)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert (y - module.net.eval()(x)).mean().abs() < EXACT
 
 
 def test_a_mistake_in_predict_shows_before_the_first_update():
@@ -214,10 +247,10 @@ def test_a_mistake_in_predict_shows_before_the_first_update():
 
 def test_other_shapes_and_dtypes_and_further_entries_need_no_function():
     def step(module, x, y, identifiers):
-        return module.criterion(module.model(x.float().flatten(1)).squeeze(1), y.float())
+        return module.criterion(module.model(x.float()).squeeze(1), y.float())
 
     x, y = runs.sorted_samples()
-    data = x[:, None].double(), y[:, 0].double(), torch.arange(256)
+    data = x.double(), y[:, 0].double(), torch.arange(256)
     module = fit_with_step(step, BiasCorrection(), data)
     assert runs.mean_error(module, (x, y)) < EXACT
 

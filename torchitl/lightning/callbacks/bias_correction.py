@@ -46,7 +46,7 @@ class BiasCorrection(ErrorCallback, NamedByModules):
         loss: The module that is called as `loss(prediction, target)`, or its name. By default,
             the only torchitl loss on errors.
         predict: A function from `(pl_module, batch)` to the arguments of the loss. Unshuffled data
-            needs it, unless the loss is given `network(x)` and y of an `(x, y)` batch.
+            needs it, unless the loss is given `forward(x)` and y of an `(x, y)` batch.
         shuffled: Says that the samples come in random order, where the loader does not show it.
 
     Example:
@@ -116,14 +116,10 @@ class BiasCorrection(ErrorCallback, NamedByModules):
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
         if not self._rescoring and (self.predict or not (self.shuffled or shuffles(trainer))):
             self._rescoring = Rescoring(trainer, self.predict, batch, batch_idx)
-            self._cleanups.append(self._rescoring.hooks.close)
-        lacks_network = self._rescoring and self._rescoring.lacks_network
-        if lacks_network or not self._search.output:
-            self._search.start(self._loss, self._on_found)
         if self._rescoring:
             self._rescoring.before_step(trainer, batch, batch_idx)
-            if lacks_network:
-                self._rescoring.watch(pl_module, batch, self._search.hooks)
+        if not self._search.output or (self._rescoring and self._rescoring.expected is not None):
+            self._search.start(self._loss, self._on_found)
         self._note_bias()
 
     def on_before_backward(
@@ -166,8 +162,8 @@ class BiasCorrection(ErrorCallback, NamedByModules):
 
     def _on_found(self, call: Call) -> None:
         self._note_bias()
-        if self._rescoring and not self.predict:
-            self._rescoring.find_network(call)
+        if self._rescoring:
+            self._rescoring.check(call)
 
     def _note_bias(self) -> None:
         if output := self._search.output:
@@ -189,7 +185,7 @@ class BiasCorrection(ErrorCallback, NamedByModules):
         steps = [scattered(samples) for (samples,) in self._recent.batches]
         self._recent.clear()
         if self._rescoring and self._rescoring.batches and output:
-            calls = self._rescoring.run(trainer, self._rescoring.batches.values())
+            calls = self._rescoring.run(trainer, list(self._rescoring.batches.values()))
             bias = output.bias.detach().flatten()
             steps = [torch.cat([_samples(output, bias, [call]) for call in calls])]
         own = (torch.cat(steps).cpu(), max(map(len, steps))) if steps else None
