@@ -290,3 +290,10 @@ def test_importing_needs_no_extra():
     blocked = "import sys; sys.modules.update(sklearn=None, pydivsufsort=None, pandas=None)"
     code = f"{blocked}; from torchitl.estimators import *; print(spacing_entropy([1, 1]))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "-inf\n"
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64])
+def test_a_tensor_can_still_grow(dtype):
+    x = torch.arange(50, dtype=dtype) ** 2
+    est.mutual_information(x, x)
+    assert len(x.resize_(1000)) == 1000

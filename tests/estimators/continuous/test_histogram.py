@@ -48,12 +48,20 @@ def test_bias_for_independent_pairs():
 
 def test_more_cells_than_the_samples_can_fill_are_refused():
     with pytest.raises(ValueError, match=r"too many for 2000 samples.*fewer bins"):
-        est.histogram_mutual_information(*normal_pair((2000, 4)))
+        est.histogram_mutual_information(*normal_pair((2000, 4)), bins=10)
 
 
 def test_many_cells_against_two_are_refused():
     with pytest.raises(ValueError, match="too many for 2000 samples"):
-        est.histogram_mutual_information(normal(2000, 8), normal(2000, seed=1) > 0)
+        est.histogram_mutual_information(normal(2000, 8), normal(2000, seed=1) > 0, bins=10)
+
+
+@pytest.mark.parametrize(("size", "d", "e"), [(30, 1, 1), (100, 1, 1), (2000, 4, 4), (2000, 8, 1)])
+def test_the_default_grid_is_one_that_the_samples_can_fill(size, d, e):
+    x, y = normal(size, d), normal(size, e, seed=1)
+    assert est.histogram_mutual_information(x, y) < 0.17
+    rare = x[:, 0] > 1
+    assert est.histogram_mutual_information(rare, np.column_stack([y[:, 1:], ~rare])) > 0.3
 
 
 def test_the_default_bins_bear_outliers_tails_and_masses():
@@ -65,8 +73,15 @@ def test_the_default_bins_bear_outliers_tails_and_masses():
 
 
 def test_an_entropy_refuses_outliers_that_crowd_the_rest_into_one_bin():
-    with pytest.raises(ValueError, match=r"90% of its samples in one .* edges"):
+    with pytest.raises(ValueError, match=r"bins 200 wide, while 90% of x lies within 3.* edges"):
         est.histogram_entropy(np.append(normal(2000), 9999), bins=50)
+
+
+@pytest.mark.parametrize("bins", [3, 10, 50])
+def test_an_entropy_takes_a_long_tail_as_it_is(bins):
+    x = np.exp(normal(200_000))
+    expected = stats.rv_histogram(np.histogram(x, bins), density=False).entropy()
+    assert est.histogram_entropy(x, bins=bins) == pytest.approx(expected)
 
 
 def test_edges_of_timestamps_are_exact():

@@ -53,6 +53,7 @@ def heights(random, size):
         (lambda random, size: ratings(random, size)[0], 5000, math.log(5)),
         (sine, 2000, math.log(math.pi / 2)),
         (sine, 50_000, math.log(math.pi / 2)),
+        (lambda _, size: sine(_, size).astype(np.float32), 20_000, math.log(math.pi / 2)),
         (price_changes, 5000, NORMAL_ENTROPY + math.log(0.3)),
         (partial(price_changes, dtype=np.float64), 5000, NORMAL_ENTROPY + math.log(0.3)),
         (shop_prices, 5000, 5.06),
@@ -85,9 +86,33 @@ def test_tight_clusters_with_ties_ask_for_a_resolution(entropy, size):
     assert est.spacing_entropy(x, resolution=0.05) == pytest.approx(math.log(math.pi / 2), abs=0.15)
 
 
+@pytest.mark.parametrize("entropy", [est.spacing_entropy, est.knn_entropy, est.mixture_entropy])
+@pytest.mark.parametrize("filler", [0.1, 999])
+def test_a_few_uneven_values_ask_for_a_resolution(entropy, filler):
+    x = np.repeat([0, 1, filler], [1600, 200, 200])
+    with pytest.raises(ValueError, match=r"gaps run from .*resolution="):
+        entropy(x)
+    expected = stats.entropy([8, 1, 1]) + math.log(0.1)
+    assert est.spacing_entropy(x, resolution=0.1) == pytest.approx(expected, abs=0.1)
+
+
 @vector_entropies
-def test_a_linear_function_of_rounded_values_adds_no_volume(entropy):
-    assert entropy(np.column_stack([X.round(1), 2 * X.round(1), Y])) == -math.inf
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("digits", [1, 15])
+def test_a_linear_function_adds_no_volume_in_any_storage(entropy, digits, dtype):
+    x, y = X.round(digits), Y.round(digits)
+    assert entropy(np.column_stack([x + 273.15, y, 1.8 * x + y]).astype(dtype)) == -math.inf
+
+
+def test_a_shared_outlier_makes_no_linear_function():
+    x = np.vstack([np.column_stack([X, Y]).round(1), [1e20, 1e20]]).astype(np.float32)
+    assert est.knn_entropy(x) == pytest.approx(2 * NORMAL_ENTROPY, abs=0.1)
+
+
+@pytest.mark.parametrize("step", [1, 0.1])
+@pytest.mark.parametrize("y", [Y, Y > 0, np.argsort(Y)], ids=["number", "label", "grid"])
+def test_a_grid_is_independent_of_noise(y, step):
+    assert est.feature_information(step * np.arange(3000), y)[0] < 0.025
 
 
 @informations

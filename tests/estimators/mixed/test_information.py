@@ -74,6 +74,24 @@ def test_constants_and_too_few_samples():
         est.mutual_information(X[:3], A[:3])
 
 
+@pytest.mark.parametrize("size", [32, 300])
+def test_a_table_tells_as_much_as_its_best_column(size):
+    table = pd.DataFrame(normal(size, 10)).assign(name=NAMES[:size])
+    y = np.sin(2 * table[3]) + 0.01 * A[:size]
+    assert est.mutual_information(table, y) >= 0.9 * est.mutual_information(table[3], y) > 0.5
+
+
+def test_periods_and_times_of_day_are_numbers():
+    stamps = pd.Series(pd.date_range("2020", periods=1000, freq="min"))
+    for x in stamps.dt.to_period("min"), stamps.dt.time:
+        assert est.mutual_information(x, stamps.dt.hour > 8) == pytest.approx(0.69, abs=0.01)
+
+
+def test_a_condition_of_rare_labels_is_refused():
+    with pytest.raises(ValueError, match="1500 different labels in 3000 rows"):
+        est.conditional_mutual_information(X, X + A, NAMES[:1500] * 2)
+
+
 def test_labels_are_counted_less_chance():
     assert est.mutual_information("aabb", [True, True, False, False], base=2) == pytest.approx(1)
     assert est.mutual_information(WORDS, CLASSES) == pytest.approx(math.log(4))
@@ -174,9 +192,9 @@ def test_features_serve_select_k_best(form):
 @pytest.mark.parametrize(
     ("column", "message"),
     [
-        ([1.0, 2, 3, 4, np.nan], r"X\['age'\] must be finite"),
-        (["a", "b", "a", "b", None], r"X\['age'\] must have no missing"),
-        (pd.Categorical(["a", "b", "a", "b", None]), r"X\['age'\] must have no missing"),
+        ([1.0, 2, 3, 4, np.nan], r"X\['age'\] has missing values in 1 of 5 rows.*missing="),
+        (["a", "b", "a", "b", None], r"X\['age'\] has missing values"),
+        (pd.Categorical(["a", "b", "a", "b", None]), r"X\['age'\] has missing values"),
         ([1.0, 2, 3, 4, "n/a"], r"X\['age'\] mixes numbers with other values"),
     ],
 )

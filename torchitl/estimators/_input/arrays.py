@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchitl._core.devices import to_numpy
+
 EXACT_INTEGERS = 2**53  # float64 holds every integer up to here
 
 
@@ -15,7 +17,7 @@ def as_array(name: str, values: Any) -> np.ndarray:
     """Any array-like or tensor as a non-empty array, with no loss of precision."""
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu().to_dense()
-        array = (values.double() if values.is_floating_point() else values).numpy(force=True)
+        array = to_numpy(values.double() if values.is_floating_point() else values)
     elif isinstance(values, list | tuple | ValuesView | Iterator):
         array = _from_list(name, list(values))
     elif isinstance(values, np.ma.MaskedArray) and values.mask.any():
@@ -26,8 +28,6 @@ def as_array(name: str, values: Any) -> np.ndarray:
         array = np.asarray(values)
     if array.size == 0:
         raise ValueError(f"{name} is empty: its shape is {array.shape}")
-    if array.dtype.kind in "mM" and np.isnat(array).any():
-        raise ValueError(f"{name} must have no missing times, got NaT")
     return array
 
 
@@ -65,6 +65,30 @@ def in_order_of(name: str, table: Any, labels: Any) -> Any:
             "pass .to_numpy() to match them by position"
         )
     return table[list(labels)]
+
+
+def is_missing(item: Any) -> bool:
+    """Whether this is `None`, NaN, or pandas' NA or NaT."""
+    if isinstance(item, float | np.floating):
+        return math.isnan(item)
+    return item is None or type(item).__name__ in ("NAType", "NaTType")
+
+
+def find_missing(column: np.ndarray) -> np.ndarray:
+    """Which values of a one-dimensional array are missing."""
+    if column.dtype.kind in "fmM":
+        return np.isnan(column)
+    if column.dtype != object or set(map(type, column)) == {str}:
+        return np.zeros(len(column), bool)
+    return np.fromiter(map(is_missing, column), bool, len(column))
+
+
+def check_present(name: str, array: np.ndarray) -> None:
+    """Refuse missing times and objects. NaN among floats is left to `check_finite`."""
+    if array.dtype.kind in "mMO" and (rows := np.flatnonzero(find_missing(array.ravel()))).size:
+        raise ValueError(
+            f"{name} must have no missing values, got {array.flat[rows[0]]} at index {rows[0]}"
+        )
 
 
 def check_finite(name: str, array: np.ndarray) -> tuple[float, float]:

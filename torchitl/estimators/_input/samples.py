@@ -12,6 +12,7 @@ from torchitl.estimators._input.arrays import (
     check_equal,
     check_finite,
     check_paired,
+    check_present,
     in_order_of,
 )
 from torchitl.estimators._input.times import as_times, common_tick
@@ -53,7 +54,9 @@ def as_samples_of_one_space(named: Mapping[str, Any]) -> list[np.ndarray]:
 
 def as_floats(named: Mapping[str, np.ndarray]) -> list[np.ndarray]:
     """Finite float64 arrays. Huge integers, such as timestamps, move to a common origin."""
-    named = {name: as_times(name, array) for name, array in named.items()}
+    for name, array in named.items():
+        check_present(name, array)
+    named = {name: as_times(array) for name, array in named.items()}
     if (tick := common_tick(*named.values())) is not None:
         named = {name: array.astype(tick).astype(np.int64) for name, array in named.items()}
     arrays = [as_reals(name, array) for name, array in named.items()]

@@ -6,7 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchitl._core.jit import jit
-from torchitl.estimators._input.arrays import as_columns, check_finite, check_paired
+from torchitl.estimators._input.arrays import (
+    as_columns,
+    check_finite,
+    check_paired,
+    check_present,
+    is_missing,
+)
 from torchitl.estimators._input.hashing import number_keys
 
 _PROBES = 2048  # values that tell how varied a long column is
@@ -71,6 +77,7 @@ def encode(name: str, column: np.ndarray) -> Symbols:
     """Encode a one-dimensional array of any dtype."""
     kind = column.dtype.kind
     if kind in "biumM":
+        check_present(name, column)
         return _encode_integers(column.astype(np.int64, copy=False))
     if kind == "f":
         check_finite(name, column)
@@ -155,8 +162,7 @@ def _encode_objects(name: str, items: list) -> Symbols:
     except TypeError as error:
         raise ValueError(f"{name} must hold hashable symbols: {error}") from error
     for item in numbers:
-        missing = item is None or type(item).__name__ in ("NAType", "NaTType")
-        if missing or (isinstance(item, float | np.floating) and not math.isfinite(item)):
+        if is_missing(item) or (isinstance(item, float | np.floating) and math.isinf(item)):
             shown = "NaN" if isinstance(item, float) and math.isnan(item) else item
             raise ValueError(f"{name} must have no missing or infinite values, got {shown}")
     return Symbols(np.fromiter(map(numbers.__getitem__, items), np.int64, len(items)), len(numbers))

@@ -5,16 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from torchitl.estimators._input.arrays import as_array
-
-_TIMES = (datetime.date, datetime.timedelta)
+_TIMES = (datetime.date, datetime.time, datetime.timedelta)
 
 
-def as_times(name: str, array: np.ndarray) -> np.ndarray:
+def as_times(array: np.ndarray) -> np.ndarray:
     """Python's and pandas' dates, times and durations as NumPy's. Other arrays stay as they are."""
-    if array.dtype != object or not all(isinstance(item, _TIMES) for item in array.flat):
+    if array.dtype != object or not all(map(_is_time, array.flat)):
         return array
-    return as_array(name, np.array([_numpy_time(item) for item in array.flat])).reshape(array.shape)
+    return np.array([_numpy_time(item) for item in array.flat]).reshape(array.shape)
 
 
 def common_tick(*arrays: np.ndarray) -> np.dtype | None:
@@ -22,7 +20,14 @@ def common_tick(*arrays: np.ndarray) -> np.dtype | None:
     return np.result_type(*arrays) if all(array.dtype.kind in "mM" for array in arrays) else None
 
 
+def _is_time(item: Any) -> bool:
+    return isinstance(item, _TIMES) or hasattr(item, "start_time")
+
+
 def _numpy_time(item: Any) -> np.datetime64 | np.timedelta64:
+    item = getattr(item, "start_time", item)  # of a pandas Period
+    if isinstance(item, datetime.time):
+        item = datetime.datetime.combine(datetime.date(2000, 1, 1), item)
     if hasattr(item, "to_numpy"):  # pandas, with nanoseconds
         return item.to_numpy()
     if isinstance(item, datetime.timedelta):

@@ -21,6 +21,7 @@ from torchitl.estimators.discrete._counts import count_entropy
 _JUST_INSIDE = 1 - 1e-10
 _SHUFFLED_ROWS = 50_000  # in all, to learn what chance puts in a table
 _MOST_SHUFFLES = 20
+_SMALLEST_CLASS = 5  # rows of one label of the condition, for any dependence to show among them
 _OWN_STREAM = 2**31  # of random numbers, beyond those of the columns
 
 
@@ -54,6 +55,7 @@ class Variable(NamedTuple):
 def information(x: Variable, y: Variable, z: Variable | None = None, *, k: int, seed: int) -> float:
     """`I(x; y | z)` in nats. For independent variables it scatters around 0."""
     z = Variable.empty(len(x.labels.codes)) if z is None else z
+    _check_classes(z.labels)
     if len(x.points) + len(y.points) + len(z.points):
         return raw_information(x, y, z, k=k, seed=seed)
     # Chance fills a sparse table with information. Take that off, but leave the most as it is.
@@ -118,6 +120,18 @@ def classes(variable: Variable) -> Iterator[tuple[np.ndarray | slice, np.ndarray
     order, sizes = variable.labels.order(), variable.labels.counts()
     for stop, size in zip(sizes.cumsum()[sizes > 1], sizes[sizes > 1], strict=True):
         yield (rows := order[stop - size : stop]), variable.points.take(rows, axis=1)
+
+
+def _check_classes(labels: Symbols) -> None:
+    """Refuse a condition whose classes are so small that any estimate would be about 0."""
+    if labels.size == 1:
+        return
+    sizes = labels.counts()
+    if sizes[sizes < _SMALLEST_CLASS].sum() > sizes.sum() / 2 and labels.occupied() > 1:
+        raise ValueError(
+            f"the condition has {labels.occupied()} different labels in {sizes.sum()} rows, too "
+            "many to compare rows within each; use fewer labels, or convert them to numbers"
+        )
 
 
 def _crowding(variable: Variable, radii: np.ndarray) -> float:

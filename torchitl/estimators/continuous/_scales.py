@@ -8,11 +8,14 @@ import math
 import numpy as np
 
 from torchitl.estimators.continuous._ties import (
+    check_even,
     check_resolved,
     has_ties,
     levels_of,
     near_zero,
     normal_scores,
+    off_grid,
+    quartile_range,
     spread_ties,
     untied_ranks,
 )
@@ -22,6 +25,7 @@ _HEAVY_TAILED = 1.25
 _WIDEST_SPAN = 1e150  # in interquartile ranges; squared distances must not overflow
 _CLUSTERED = 3  # how much wider than its bulk a sample's interquartile range may be
 _COLLINEAR = 0.01  # the least variance in any direction, with each coordinate's at 1
+_THICKEST_FLAT = 1e-4  # of the typical spread; coarser rounding is a step, and not an error
 _OUTLIER = 10  # at unit scale; a sample further out would fake a correlation
 _PROBES = 2000  # samples that the correlations are taken from
 
@@ -55,6 +59,7 @@ def whiten(sample: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
     points, log_volume = standardize(sample, seed)
     tied = [axis for axis, column in enumerate(sample) if has_ties(np.sort(column))]
     for axis in tied:
+        check_even(np.sort(sample[axis]))
         check_resolved(np.sort(points[axis]) * np.ptp(sample[axis]) / np.ptp(points[axis]))
     if tied and _is_flat(sample):  # spreading has hidden that
         return points, -math.inf
@@ -70,7 +75,7 @@ def whiten(sample: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
     if np.linalg.eigvalsh(products - _COLLINEAR * np.diag(products.diagonal()))[0] > 0:
         return points, log_volume
     directions, norms, _ = np.linalg.svd(probes, full_matrices=False)
-    if norms[-1] < 1e-14 * norms[0]:
+    if norms[-1] < 1e-14 * norms[0] or _is_flat(sample):
         return points, -math.inf
     deviations = norms / math.sqrt(probes.shape[1])
     whitened = (directions / deviations).T @ (points - center)
@@ -78,9 +83,19 @@ def whiten(sample: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
 
 
 def _is_flat(sample: np.ndarray) -> bool:
-    """Whether one coordinate is a linear function of the others, with samples enough to tell."""
-    scaled = (sample - sample.mean(axis=1, keepdims=True)) / np.ptp(sample, axis=1, keepdims=True)
-    return sample.shape[1] >= 5 * len(sample) > 5 * np.linalg.matrix_rank(scaled, rtol=1e-14)
+    """Whether one coordinate is a linear function of the others, up to the dtype's rounding."""
+    if not 5 < 5 * len(sample) <= sample.shape[1]:
+        return False
+    centers = np.median(sample, axis=1, keepdims=True)
+    offsets = sample - centers
+    spreads = np.array([[np.median(np.abs(each[each != 0]))] for each in offsets])
+    design = np.vstack([offsets / spreads, np.ones(sample.shape[1])])
+    design /= np.abs(design).max(axis=0)  # keeps the rank, and tames outliers
+    with np.errstate(over="ignore"):
+        dtype = np.float32 if (sample == sample.astype(np.float32)).all() else np.float64
+    rounding = 4 * float(np.finfo(dtype).eps) * (1 + np.abs(centers / spreads).max())
+    thickness = np.linalg.svd(design.T, compute_uv=False)[-1] / math.sqrt(sample.shape[1])
+    return bool(thickness < min(rounding, _THICKEST_FLAT))
 
 
 def tame(column: np.ndarray, seed: int, stream: int) -> np.ndarray:
@@ -91,7 +106,7 @@ def tame(column: np.ndarray, seed: int, stream: int) -> np.ndarray:
     if not has_ties(ordered := np.sort(column)):
         scale, heavy_tailed = _scale(ordered)
         if not heavy_tailed:
-            return near_zero(column) / scale
+            return off_grid(column, ordered, seed, stream) / scale
     return normal_scores(untied_ranks(column, seed, stream))
 
 
@@ -101,15 +116,14 @@ def _scale(ordered: np.ndarray) -> tuple[float, bool]:
     Quartiles count each value once, which keeps a mass of zeros from collapsing their range.
     """
     levels = levels_of(ordered)[0] if has_ties(ordered) else ordered
-    quartile_range = float(levels[3 * len(levels) // 4] - levels[len(levels) // 4])
-    occupied = _occupied_range(levels)
-    bulk = quartile_range if quartile_range < _CLUSTERED * occupied else occupied
+    middle, occupied = quartile_range(levels), _occupied_range(levels)
+    bulk = middle if middle < _CLUSTERED * occupied else occupied
     if float(levels[-1] - levels[0]) / bulk > _WIDEST_SPAN:
         return math.inf, True
-    deviations = (ordered - ordered[len(ordered) // 2]) / quartile_range
+    deviations = (ordered - ordered[len(ordered) // 2]) / middle
     variance = deviations @ deviations / len(ordered) - (deviations.sum() / len(ordered)) ** 2
-    deviation = quartile_range * math.sqrt(variance)
-    return min(deviation, _HEAVY_TAILED * bulk), deviation > _HEAVY_TAILED * quartile_range
+    deviation = middle * math.sqrt(variance)
+    return min(deviation, _HEAVY_TAILED * bulk), deviation > _HEAVY_TAILED * middle
 
 
 def _occupied_range(levels: np.ndarray) -> float:

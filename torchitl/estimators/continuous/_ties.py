@@ -20,6 +20,8 @@ _STRAY_GAPS = 3  # of those, the widest may lead to outliers or to other cluster
 _STRAYS = 0.05  # rows of other values that may be ignored, for each row of this one
 _FEW_TIES = 0.05  # of the samples
 _FEW_ROWS = 10  # of one value; among vectors, the other coordinates set fewer apart
+_COMMON = 0.02  # of the samples, for a value to bear witness to the step
+_UNEVEN = 2.5  # the widest gap between a handful of values, over the narrowest
 _STRETCHES = 20  # of the sorted sample, each searched for clusters
 _CLUSTERED = 20  # the mean gap over the median one; 1.2 under a smooth density
 
@@ -29,6 +31,11 @@ def has_ties(ordered: np.ndarray) -> bool:
     return bool((ordered[1:] == ordered[:-1]).any())
 
 
+def quartile_range(ordered: np.ndarray) -> float:
+    """The interquartile range of a sorted array."""
+    return float(ordered[3 * len(ordered) // 4] - ordered[len(ordered) // 4])
+
+
 def levels_of(ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct values of a sorted array with ties, and how often each occurs.
 
@@ -36,7 +43,8 @@ def levels_of(ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """
     gaps = np.diff(ordered)
     distinct = ordered[np.append(True, gaps > 0)]
-    roundoff = _ROUNDOFF * (distinct[3 * len(distinct) // 4] - distinct[len(distinct) // 4])
+    # A mass shrinks the first range, and a cluster of rounding errors the second.
+    roundoff = _ROUNDOFF * max(quartile_range(ordered), quartile_range(distinct))
     if ((roundoff < gaps) & (gaps < 1000 * roundoff)).any():
         roundoff = 0
     starts = np.flatnonzero(np.concatenate([[True], gaps > roundoff, [True]]))
@@ -57,6 +65,17 @@ def untied_ranks(column: np.ndarray, seed: int, stream: int) -> np.ndarray:
     middles, widths = counts.cumsum() - (counts + 1) / 2, (counts - 1) / 2
     places[order] = np.repeat(middles, counts) + np.repeat(widths, counts) * noise
     return places
+
+
+def off_grid(column: np.ndarray, ordered: np.ndarray, seed: int, stream: int) -> np.ndarray:
+    """Untied values, nudged at random if they lie on a grid, as dates and row numbers do.
+
+    There the distances between them are tied, which makes independent labels look dependent.
+    """
+    gaps = ordered[1:] - ordered[:-1]
+    if np.count_nonzero(gaps < 1.001 * (step := gaps.min())) < 3:
+        return near_zero(column)
+    return near_zero(column) + step / 100 * generator(seed, stream).random(len(column))
 
 
 def ranks(sample: np.ndarray, seed: int) -> np.ndarray:
@@ -89,8 +108,25 @@ def dither(sample: np.ndarray, resolution: Any, seed: int) -> np.ndarray:
 def sorted_without_ties(column: np.ndarray, seed: int) -> np.ndarray:
     """The order statistics of a scalar, which may come back shifted. A constant stays as it is."""
     if has_ties(ordered := np.sort(column)):
+        check_even(ordered)
         check_resolved(ordered := np.sort(_spread(ordered, generator(seed), scalar=True)))
     return ordered
+
+
+def check_even(ordered: np.ndarray) -> None:
+    """Refuse a sorted array that consists of three or four values at uneven gaps.
+
+    With so few, a value that was imputed or codes for "missing" cannot be told from the rest.
+    """
+    levels, counts = levels_of(ordered)
+    common = counts >= _COMMON * len(ordered)
+    if common.sum() in (3, 4) and counts[common].sum() > 0.95 * len(ordered):
+        gaps = np.diff(levels[common])
+        if gaps.max() > _UNEVEN * gaps.min():
+            raise ValueError(
+                f"x has a few values whose gaps run from {gaps.min():.3g} to {gaps.max():.3g}; "
+                "pass its step as resolution=, or use discrete_entropy"
+            )
 
 
 def check_resolved(spread: np.ndarray) -> None:

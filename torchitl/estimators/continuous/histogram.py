@@ -20,7 +20,9 @@ from torchitl.estimators.discrete._counts import (
 
 _MOST_BINS = 10**7  # in one coordinate
 _ON_EDGE = 1e-9  # of a bin: rounded data sits on the edges, and must stay there in any units
-_CROWDED = 0.9  # of the samples, in one bin
+_WIDEST_BIN = 20  # times the range of the middle 90% of the samples
+_MOST_QUANTILES = 10
+_SAMPLES_PER_CELL = 3  # of the default grid, on average
 _TIE_PROBES = 4096  # values that are searched for ties; rarer ties cannot upset a histogram
 
 
@@ -70,11 +72,8 @@ def histogram_entropy(
         if isinstance(grid, int) and _is_coarse(values, grid):
             values = spread_ties(values, seed, index, scalar=len(axes) == 1)
         symbols, log_width = _discretize(_Axis(values, grid))
-        if isinstance(grid, int) and grid > 2 and symbols.counts().max() > _CROWDED * len(values):
-            raise ValueError(
-                f"x has over {_CROWDED:.0%} of its samples in one of the equal bins, which hides "
-                "their spread; pass edges as bins, or use knn_entropy"
-            )
+        if isinstance(grid, int) and grid > 2 and symbols.counts().max() > 0.45 * len(values):
+            _check_width(values, math.exp(log_width))
         log_volume += log_width
         binned.append(symbols)
     cells = math.prod(float(symbols.size) for symbols in binned)
@@ -95,7 +94,8 @@ def histogram_mutual_information(
         y: Samples, `(N,)` or `(N, e)`.
         bins: A number of equal bins over each coordinate's range, an array of edges that cover
             the data, or a list of d + e of either. By default each coordinate is cut at its
-            deciles, which outliers and heavy tails do not upset.
+            quantiles, which outliers and heavy tails do not upset: into 10 bins, or as many as
+            leave three samples a cell.
         correction: As in `discrete_mutual_information`.
         base: Base of the logarithm.
 
@@ -107,7 +107,10 @@ def histogram_mutual_information(
     columns = {"x": as_columns("x", x), "y": as_columns("y", y)}
     check_paired({name: each[0] for name, each in columns.items()}, x, y)
     if bins is None:
-        binned = [_equal_counts(name, column) for name, each in columns.items() for column in each]
+        named = [(name, column) for name, each in columns.items() for column in each]
+        most = (len(named[0][1]) / _SAMPLES_PER_CELL) ** (1 / len(named))
+        count = min(max(2, int(most)), _MOST_QUANTILES)
+        binned = [_equal_counts(name, column, count) for name, column in named]
     else:
         binned = [_discretize(axis)[0] for axis in _axes(columns, bins)]
     width = len(columns["x"])
@@ -156,6 +159,15 @@ def _axis(name: str, column: np.ndarray, bins: Any) -> _Axis:
     return _Axis(values, edges)
 
 
+def _check_width(values: np.ndarray, width: float) -> None:
+    """Refuse equal bins that a few outliers have stretched far beyond the other values."""
+    if width > _WIDEST_BIN * (bulk := np.ptp(np.quantile(values, [0.05, 0.95]))):
+        raise ValueError(
+            f"outliers make the equal bins {width:.3g} wide, while 90% of x lies within "
+            f"{bulk:.3g}; pass edges as bins, or use knn_entropy"
+        )
+
+
 def _is_coarse(values: np.ndarray, bins: int) -> bool:
     """Whether values repeat often enough to fill some bins at their neighbours' cost."""
     stride = max(1, len(values) // max(_TIE_PROBES, 16 * bins))
@@ -173,12 +185,12 @@ def _discretize(axis: _Axis) -> tuple[Symbols, float]:
     return symbols, float(symbols.counts() @ np.log(np.diff(bins))) / len(values)
 
 
-def _equal_counts(name: str, column: np.ndarray) -> Symbols:
-    """Bins between the deciles. A value that is several of them has a bin of its own."""
+def _equal_counts(name: str, column: np.ndarray, bins: int) -> Symbols:
+    """Bins between quantiles. A value that is several of them has a bin of its own."""
     values = as_floats({name: column})[0]
-    deciles = np.sort(values)[np.arange(1, 10) * len(values) // 10]
-    masses = deciles[1:][deciles[1:] == deciles[:-1]]
-    edges = np.union1d(deciles, np.nextafter(masses, np.inf))
+    cuts = np.sort(values)[np.minimum(np.arange(bins + 1) * len(values) // bins, len(values) - 1)]
+    masses = cuts[1:][cuts[1:] == cuts[:-1]]
+    edges = np.union1d(cuts[1:-1], np.nextafter(masses, np.inf))
     codes = sum((values >= edge).view(np.uint8) for edge in edges)
     return Symbols(np.asarray(codes, np.int64), len(edges) + 1)
 

@@ -9,7 +9,7 @@ from scipy.special import digamma
 
 from torchitl.estimators._input.arguments import as_integer, as_seed, nats_per_unit
 from torchitl.estimators._input.samples import as_scalars
-from torchitl.estimators.continuous._ties import dither, sorted_without_ties
+from torchitl.estimators.continuous._ties import dither, quartile_range, sorted_without_ties
 
 _NODES = 2048  # of the grid that the density is integrated on
 _MOST_MOMENTS = 12
@@ -85,7 +85,7 @@ def _views(ordered: np.ndarray) -> Iterator[tuple[np.ndarray, float, int]]:
     """Monotone functions u of x, each with its mean `log |dx/du|` and its count of parameters."""
     yield ordered, 0.0, 0
     size = len(ordered)
-    scale = ordered[3 * size // 4] - ordered[size // 4]
+    scale = quartile_range(ordered)
     for width in (scale, scale / 30) if scale > 0 else ():
         centered = ordered - ordered[size // 2]
         yield np.arcsinh(centered / width), float(np.log(np.hypot(centered, width)).mean()), 1

@@ -58,10 +58,10 @@ def parzen_density(
 
 def _in_ticks(width: Any, x: Any, at: Any) -> np.ndarray:
     """A duration as a number of the ticks that x and `at` are counted in."""
-    widths = as_times("width", as_array("width", width))
+    widths = as_times(as_array("width", width))
     if widths.dtype.kind != "m":
         return widths
-    tick = common_tick(as_times("x", as_array("x", x)), as_times("at", as_array("at", at)))
+    tick = common_tick(as_times(as_array("x", x)), as_times(as_array("at", at)))
     if tick is None:
         raise ValueError(f"width can be a duration only if x and at are times, got {width!r}")
     unit, count = np.datetime_data(tick)

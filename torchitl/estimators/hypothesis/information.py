@@ -18,7 +18,7 @@ from torchitl.estimators.continuous._ksg import (
 from torchitl.estimators.hypothesis._conditional import detrended, local_cells
 from torchitl.estimators.hypothesis._permutations import Permutations
 from torchitl.estimators.hypothesis.result import PermutationResult, permutation_pvalue
-from torchitl.estimators.mixed._columns import as_variables, read_variables
+from torchitl.estimators.mixed._columns import Missing, as_variables, read_variables, without_gaps
 from torchitl.estimators.mixed._projections import best_information
 from torchitl.estimators.mixed.information import for_each_column, like_columns
 from torchitl.estimators.mixed.transfer import delayed
@@ -31,6 +31,7 @@ def mutual_information_test(
     y: Any,
     *,
     permutations: int = 200,
+    missing: Missing = "raise",
     base: float = math.e,
     seed: int = 0,
     progress: bool = True,
@@ -43,6 +44,7 @@ def mutual_information_test(
         x: Samples, `(N,)` or `(N, d)`.
         y: Samples, `(N,)` or `(N, e)`.
         permutations: How often the rows of x are shuffled. Each costs one estimate.
+        missing: As in the estimate.
         base: Base of the logarithm; 2 gives bits.
         seed: For the estimate, and for shuffling.
         progress: Show a bar if the test takes more than a few seconds.
@@ -52,7 +54,7 @@ def mutual_information_test(
     0.01
     """
     unit, plan = nats_per_unit(base), Permutations.checked(permutations, seed, progress)
-    first, second = read_variables({"x": x, "y": y}, plan.seed)
+    first, second = without_gaps(*read_variables({"x": x, "y": y}, missing, plan.seed))
     random = generator(plan.seed, _SHUFFLES)
 
     def statistic(rows: np.ndarray) -> float:
@@ -70,6 +72,7 @@ def conditional_mutual_information_test(
     *,
     k: int = 10,
     permutations: int = 200,
+    missing: Missing = "raise",
     base: float = math.e,
     seed: int = 0,
     progress: bool = True,
@@ -86,6 +89,7 @@ def conditional_mutual_information_test(
         z: The condition, `(N,)` or `(N, f)`.
         k: Which neighbour. A test gains from a further one than an estimate would take.
         permutations: How often the rows of x are shuffled. Each costs one estimate.
+        missing: As in the estimate.
         base: Base of the logarithm.
         seed: For ordering tied values, and for shuffling.
         progress: Show a bar if the test takes more than a few seconds.
@@ -95,7 +99,9 @@ def conditional_mutual_information_test(
     0.01
     """
     unit, plan = nats_per_unit(base), Permutations.checked(permutations, seed, progress)
-    first, second, given = as_variables(*read_variables({"x": x, "y": y, "z": z}, plan.seed))
+    first, second, given = as_variables(
+        *read_variables({"x": x, "y": y, "z": z}, missing, plan.seed)
+    )
     estimate = _estimate(first, second, given, k, plan) / unit
     first, second = (detrended(each, given, generator(plan.seed)) for each in (first, second))
     shuffled = _shuffles(first, local_cells(given), plan)
@@ -108,6 +114,7 @@ def feature_information_test(
     *,
     k: int = 10,
     permutations: int = 200,
+    missing: Missing = "raise",
     base: float = math.e,
     seed: int = 0,
     progress: bool = True,
@@ -122,6 +129,7 @@ def feature_information_test(
         y: The target, `(N,)` or `(N, e)`.
         k: Which neighbour. A test gains from a further one than an estimate would take.
         permutations: How often each column is shuffled. Each costs one estimate.
+        missing: As in the estimate.
         base: Base of the logarithm.
         seed: For ordering tied values, and for shuffling.
         progress: Show a bar for each column that takes more than a few seconds.
@@ -138,7 +146,8 @@ def feature_information_test(
         shuffled = _shuffles(column, nothing.labels, plan)
         return PermutationResult(estimate, _rank(column, target, nothing, shuffled, k, plan))
 
-    fields = zip(*for_each_column(test, X, y, plan.seed), strict=True)
+    results = for_each_column(test, X, y, k=k, missing=missing, seed=plan.seed)
+    fields = zip(*(each or (math.nan, math.nan) for each in results), strict=True)
     return PermutationResult(*(like_columns(X, field) for field in fields))
 
 
@@ -151,6 +160,7 @@ def transfer_entropy_test(
     target_history: int = 1,
     k: int = 10,
     permutations: int = 200,
+    missing: Missing = "raise",
     base: float = math.e,
     seed: int = 0,
     progress: bool = True,
@@ -166,6 +176,7 @@ def transfer_entropy_test(
         lag, source_history, target_history: As in `transfer_entropy`.
         k: Which neighbour. A test gains from a further one than an estimate would take.
         permutations: How many shifts. Each costs one estimate.
+        missing: As in the estimate.
         base: Base of the logarithm.
         seed: For ordering tied values, and for the shifts.
         progress: Show a bar if the test takes more than a few seconds.
@@ -176,7 +187,13 @@ def transfer_entropy_test(
     """
     unit, plan = nats_per_unit(base), Permutations.checked(permutations, seed, progress)
     past, present, own_past = delayed(
-        source, target, lag, source_history, target_history, plan.seed
+        source,
+        target,
+        lag=lag,
+        source_history=source_history,
+        target_history=target_history,
+        missing=missing,
+        seed=plan.seed,
     )
     estimate = _estimate(past, present, own_past, k, plan) / unit
     past, present = (detrended(each, own_past, generator(plan.seed)) for each in (past, present))

@@ -22,6 +22,7 @@ from torchitl.estimators.mixed._columns import Column, as_variables
 
 _NEIGHBOR = 5
 _NEIGHBOR_NOISE = 0.55  # over √N: the standard error of a neighbour estimate near independence
+_SELECTION_NOISE = 3  # times that, for the best of many columns, which chance has favoured
 _MOST_COORDINATES = 5  # of one variable, for a search among its own points
 _MOST_DIRECTIONS = 8  # of both variables together, for a search among projections
 _MOST_CLASSES = 64  # that get a feature each
@@ -49,16 +50,20 @@ def best_information(x: Sequence[Column], y: Sequence[Column], seed: int) -> flo
     first, second = as_variables(x, y)
     searched = len(first.points) + len(second.points)
     direct = information(_narrowed(first), _narrowed(second), k=_NEIGHBOR, seed=seed)
-    constant = any(each.is_constant() for each in (first, second))
-    if constant or size < _FEWEST_TO_SPLIT:
+    if any(each.is_constant() for each in (first, second)):
         return direct
     noise = _NEIGHBOR_NOISE / math.sqrt(size)
     estimates = [_Estimate(direct, noise if searched else 0)]
+    narrow, wide = sorted((x, y), key=len)
+    if len(narrow) == 1 < len(wide):
+        pairs = (as_variables([column], narrow) for column in wide)
+        best = max(information(*pair, k=_NEIGHBOR, seed=seed) for pair in pairs)
+        estimates.append(_Estimate(best, _SELECTION_NOISE * noise))
     of_x, of_y = _numbers(x), _numbers(y)
-    if searched and len(of_x) and len(of_y):
+    if size >= _FEWEST_TO_SPLIT and searched and len(of_x) and len(of_y):
         scores = normal_scores(ranks(np.concatenate([of_x, of_y]), seed))
         estimates.append(_gaussian(scores[: len(of_x)], scores[len(of_x) :], seed))
-    if max(len(x), len(y)) > 1:
+    if size >= _FEWEST_TO_SPLIT and len(wide) > 1:
         estimates.append(_Estimate(_projected(x, y, seed), noise))
     return max(estimates, key=lambda each: each.value - 2 * each.error).value
 

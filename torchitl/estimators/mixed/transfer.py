@@ -6,7 +6,7 @@ from typing import Any
 
 from torchitl.estimators._input.arguments import as_fewer_than, as_integer, as_seed, nats_per_unit
 from torchitl.estimators.continuous._ksg import Variable, information
-from torchitl.estimators.mixed._columns import Column, as_variables, read_variables
+from torchitl.estimators.mixed._columns import Column, Missing, as_variables, read_variables
 
 
 def transfer_entropy(
@@ -17,6 +17,7 @@ def transfer_entropy(
     source_history: int = 1,
     target_history: int = 1,
     k: int = 3,
+    missing: Missing = "raise",
     base: float = math.e,
     seed: int = 0,
 ) -> float:
@@ -34,6 +35,8 @@ def transfer_entropy(
         target_history: How many steps of the target are conditioned on. If they do not cover its
             memory, a source that merely echoes the target's past seems to drive it.
         k: Which neighbour. A further one lowers the spread and raises the bias.
+        missing: As in `mutual_information`. `"drop"` leaves out each step whose histories have a
+            gap, and keeps the others in time.
         base: Base of the logarithm; 2 gives bits.
         seed: For ordering tied values.
 
@@ -44,18 +47,33 @@ def transfer_entropy(
     [0.0, 0.5]
     """
     unit, seed = nats_per_unit(base), as_seed(seed)
-    past, present, own_past = delayed(source, target, lag, source_history, target_history, seed)
+    past, present, own_past = delayed(
+        source,
+        target,
+        lag=lag,
+        source_history=source_history,
+        target_history=target_history,
+        missing=missing,
+        seed=seed,
+    )
     k = as_fewer_than("k", k, len(present.labels.codes))
     return max(0.0, information(past, present, own_past, k=k, seed=seed)) / unit
 
 
 def delayed(
-    source: Any, target: Any, lag: int, source_history: int, target_history: int, seed: int
+    source: Any,
+    target: Any,
+    *,
+    lag: int,
+    source_history: int,
+    target_history: int,
+    missing: Missing,
+    seed: int,
 ) -> list[Variable]:
     """The source's past, the target's present and the target's past, at each step that has all."""
     lag, source_history = as_integer("lag", lag), as_integer("source_history", source_history)
     target_history = as_integer("target_history", target_history)
-    sources, targets = read_variables({"source": source, "target": target}, seed)
+    sources, targets = read_variables({"source": source, "target": target}, missing, seed)
     size, first = len(targets[0]), max(lag + source_history - 1, target_history)
     if first > size - 2:
         raise ValueError(f"lag and the histories reach {first} steps back, too far for N={size}")
