@@ -47,6 +47,33 @@ def test_batch_axes_broadcast(measure):
         assert_near(value.expand_as(measure(**shared)), measure(**shared), 1e-12)
 
 
+@pytest.mark.parametrize("sigma", [0.7, (2,), (3, 1, 1), "robust_rms", "median"], ids=str)
+@pytest.mark.parametrize("batches", [((2, 3), ()), ((), (3,)), ((2, 1), (3,))], ids=str)
+def test_a_shared_set_equals_its_copies(measure, batches, sigma):
+    if not measure.per_set or len(set(measure.samples.values())) < 2:
+        pytest.skip("needs two sets that are not paired")
+    sigma = torch.rand(sigma).double() + 0.5 if isinstance(sigma, tuple) else sigma
+    first, second = (measure.arguments(2, each, sigma, True, shrink=4) for each in batches)
+    of_second = [name for name in ("y", "weights_y", "at", "u", "v") if name in second]
+    arguments = first | {
+        name: second[name] for name in of_second if name != "y" or "u" not in first
+    }
+    batch = torch.broadcast_shapes(*batches)
+
+    def copied(**arguments):
+        for name in {*measure.samples, *measure.weights}:
+            own = arguments[name].shape[-2 if name in measure.samples else -1 :]
+            arguments[name] = arguments[name].expand(*batch, *own).clone()
+        return measure(**arguments)
+
+    (value, gradients), (expected, by_copies) = (
+        value_and_gradients(each, arguments) for each in (measure, copied)
+    )
+    assert_near(value, expected, 1e-10)
+    for name, gradient in gradients.items():
+        assert_near(gradient, by_copies[name], 1e-9, what=name)
+
+
 def test_an_empty_batch_gives_an_empty_result(measure):
     if not measure.per_set:
         pytest.skip("a batch axis holds samples")

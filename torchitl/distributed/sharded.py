@@ -16,7 +16,7 @@ from torchitl.distributed.exchange import (
     scale_gradient,
     world_size,
 )
-from torchitl.functional._estimates import one_set, two_sets
+from torchitl.functional._estimates import in_one_space, one_set
 from torchitl.functional._parzen import Parzen
 from torchitl.functional._sigma import Sigma, named_rule
 from torchitl.kernels import Width, log_mean_kernel
@@ -70,7 +70,7 @@ def cs_divergence(x: Tensor, y: Tensor, sigma: Sigma) -> Tensor:
         return functional.cs_divergence(x, y, sigma)
     xs, ys = exchange({"x": x, "y": y}, {}, 1)
     divergence = functools.partial(_cs_divergence, own_x=xs.own, own_y=ys.own)
-    return _evaluate(divergence, two_sets(xs.whole, ys.whole, sigma), sigma)
+    return _evaluate(divergence, in_one_space({"x": xs.whole, "y": ys.whole}, sigma), sigma)
 
 
 def _cs_divergence(p: Parzen, q: Parzen, own_x: slice, own_y: slice) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from torchitl.functional._means import weighted_mean
+from torchitl.kernels.means import weighted_mean
 from torchitl.kernels.operations.hsic import coefficients, weighted_unbiased
 from torchitl.kernels.operations.inner_products import inner_products
 

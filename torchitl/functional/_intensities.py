@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import fold
 
 from torchitl._core.devices import widest_float
-from torchitl.functional._means import weighted_mean
+from torchitl.kernels.means import weighted_mean
 
 # Where each round of compression sets in, in mean absolute deviations. The first only bounds hot
 # pixels and padding, so that they cannot inflate the deviation that the second one measures.

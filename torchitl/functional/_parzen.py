@@ -11,8 +11,8 @@ from torchitl._core.inputs import (
     check_flag,
     with_batch,
 )
-from torchitl.functional._means import sum_of_others, weighted_mean
 from torchitl.kernels import Width, log_kernel_field, log_mean_kernel
+from torchitl.kernels.means import sum_of_others, weighted_mean
 
 _LOG_2_ROOT_PI = math.log(2 * math.sqrt(math.pi))
 # Under it, the digits of a value or gradient that is small beside its normaliser would be lost.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchitl._core.devices import can_read
 from torchitl.functional._eigensolvers import eigen, eigen_for_float32
-from torchitl.functional._means import log_power_mean
+from torchitl.kernels.means import log_power_mean
 
 
 class Precision(NamedTuple):

@@ -9,7 +9,6 @@ from torch import Tensor
 from torchitl._core.inputs import check_flag, paired, result_dtype
 from torchitl.functional._estimates import in_one_space
 from torchitl.functional._joint import check_same_count
-from torchitl.functional._means import weighted_mean
 from torchitl.functional._parzen import normalised, per_sample
 from torchitl.functional._reduction import (
     Reduction,
@@ -21,6 +20,7 @@ from torchitl.functional._reduction import (
 )
 from torchitl.functional._sigma import Sigma, checked_sigma, resolve_sigma
 from torchitl.kernels import Width
+from torchitl.kernels.means import weighted_mean
 from torchitl.kernels.operations.error_statistics import (
     as_shares,
     kept_errors,

@@ -8,10 +8,11 @@ from torchitl._core.weights import as_weights
 from torchitl.functional._conditional import ConditionalFields, conditional_fields
 from torchitl.functional._estimates import in_one_space, one_set, two_sets
 from torchitl.functional._joint import aligned, check_same_count, second_sigma
-from torchitl.functional._means import log_power_mean
 from torchitl.functional._parzen import times_exp
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import log_channel_fields
+from torchitl.kernels.means import log_power_mean
+from torchitl.kernels.operations.broadcast import has_other_batch
 from torchitl.kernels.operations.cauchy_schwarz import CSDivergence, cauchy_schwarz
 
 
@@ -44,7 +45,8 @@ def cs_divergence(
         tensor(0.0988)
     """
     p, q = two_sets(x, y, sigma, weights_x, weights_y)
-    return p.result(cauchy_schwarz(CSDivergence(p.points, q.points, p.sigma, p.weights, q.weights)))
+    compute = cauchy_schwarz.reference if has_other_batch(p.points, q.points) else cauchy_schwarz
+    return p.result(compute(CSDivergence(p.points, q.points, p.sigma, p.weights, q.weights)))
 
 
 def euclidean_divergence(

@@ -4,8 +4,8 @@ from torch import Tensor
 
 from torchitl._core.inputs import as_alpha, check_flag
 from torchitl.functional._estimates import one_set
-from torchitl.functional._means import log_power_mean
 from torchitl.functional._sigma import Sigma
+from torchitl.kernels.means import log_power_mean
 from torchitl.kernels.operations.measures import entropy_at_once
 
 

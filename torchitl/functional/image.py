@@ -17,7 +17,7 @@ from torchitl._core.inputs import (
     result_dtype,
 )
 from torchitl.functional._intensities import clipped, compressed, joint_distribution
-from torchitl.functional._means import log_power_mean
+from torchitl.kernels.means import log_power_mean
 
 Range = tuple[float, float]
 

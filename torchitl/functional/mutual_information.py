@@ -8,10 +8,10 @@ from torch import Tensor
 from torchitl._core.inputs import as_alpha
 from torchitl.functional._classes import Classes
 from torchitl.functional._joint import joint, paired_variables
-from torchitl.functional._means import log_power_mean, weighted_mean
 from torchitl.functional._parzen import Parzen, in_range, times_exp
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import log_joint_fields
+from torchitl.kernels.means import log_power_mean, weighted_mean
 from torchitl.kernels.operations.measures import information_at_once
 
 

@@ -11,6 +11,7 @@ from torchitl.functional._estimates import two_sets
 from torchitl.functional._joint import paired_variables
 from torchitl.functional._parzen import Parzen
 from torchitl.functional._sigma import Sigma
+from torchitl.kernels.operations.broadcast import has_other_batch
 from torchitl.kernels.operations.hsic import HSIC, independence_criterion
 from torchitl.kernels.operations.mmd import MMD, squared_mmd
 
@@ -54,7 +55,8 @@ def mmd(
     a, b = p.weights, q.weights
     if unbiased:
         a, b = weights_of_enough(p, "x", least=2), weights_of_enough(q, "y", least=2)
-    return p.result(squared_mmd(MMD(p.points, q.points, p.sigma, a, b, scales, unbiased)))
+    compute = squared_mmd.reference if has_other_batch(p.points, q.points) else squared_mmd
+    return p.result(compute(MMD(p.points, q.points, p.sigma, a, b, scales, unbiased)))
 
 
 def hsic(

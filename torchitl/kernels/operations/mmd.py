@@ -43,7 +43,7 @@ def _reference(mmd: MMD) -> Tensor:
     x, y, a, b = map(per_scale, (mmd.x, mmd.y, mmd.weights_x, mmd.weights_y))
     sigma = mmd.sigma * mmd.scales[0]
     if len(mmd.scales) > 1:
-        width = mmd.sigma * mmd.x.new_ones(*mmd.x.shape[:-2], 1, 1)
+        width = mmd.sigma * mmd.x.new_ones([1] * mmd.x.ndim)
         sigma = torch.stack([width * scale for scale in mmd.scales])
     elif isinstance(sigma, Tensor):
         sigma = sigma[None]

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from torchitl._core.autograd import vjp
 from torchitl._core.devices import can_read, widest_float
+from torchitl._core.inputs import with_batch
 from torchitl.kernels.backends import use_backend
 from torchitl.kernels.engine import Operation
 from torchitl.kernels.interface import Backend, Result, Wanted
+from torchitl.kernels.operations.broadcast import against_shared, has_other_batch, width_for
 from torchitl.kernels.operations.shared import log_channel_fields
 from torchitl.kernels.pairs import Moments, Need, Pairs, Width
 from torchitl.kernels.torch import tiled
@@ -27,7 +29,11 @@ def kernel_pull(
 
     The scale, a number or (...), is taken here because it may overflow where the sum underflows.
     """
-    return _pull(Pull(x, y, sigma, weights, log_scale))
+    if y is not None and has_other_batch(x, y):
+        return against_shared(lambda rows: kernel_pull(rows, y, sigma, weights, log_scale), x, y)
+    if isinstance(log_scale, Tensor):
+        log_scale = with_batch(log_scale, x.shape[:-2], 0)
+    return _pull(Pull(x, y, width_for(x, sigma), weights, log_scale))
 
 
 class Pull(NamedTuple):

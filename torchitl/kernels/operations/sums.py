@@ -1,11 +1,14 @@
 """The differentiable kernel sums, with `K_ij = exp(-|x_i - y_j|² / 4σ²)`.
 
 x is (..., N, d) and y is (..., M, d), or None for x itself. Weights are (..., N) and (..., M) and
-sum to 1; None is uniform. Batch axes are already equal.
+sum to 1; None is uniform. A set's weights have its batch axes. Those of x and y may differ by
+broadcasting, and those of σ broadcast to both.
 
 A logarithm that may be huge is returned in float64, as its rounding would show in the gradient of
 whatever is made of it.
 """
+
+import math
 
 import numpy as np
 import torch
@@ -13,6 +16,8 @@ from torch import Tensor
 
 from torchitl._core.devices import can_read, widest_float
 from torchitl.kernels.engine import Operation
+from torchitl.kernels.means import log_mean_exp
+from torchitl.kernels.operations.broadcast import against_shared, has_other_batch, width_for
 from torchitl.kernels.operations.log_sum import LogSum, from_moments
 from torchitl.kernels.pairs import Width
 from torchitl.kernels.torch.tiled import differentiable_moments
@@ -29,7 +34,11 @@ def log_mean_kernel(
     leave_one_out: bool = False,
 ) -> Tensor:
     """`log Σ_ij a_i b_j K_ij`, (...). Where y is None, `weights_x` serves for both."""
-    column_weights = None if y is None else weights_y
+    if y is not None and has_other_batch(x, y):
+        if math.prod(x.shape[:-2]) < math.prod(y.shape[:-2]):  # the shared set is the columns
+            x, y, weights_x, weights_y = y, x, weights_y, weights_x
+        return log_mean_exp(log_kernel_field(x, y, sigma, weights_y), weights_x)
+    sigma, column_weights = width_for(x, sigma), None if y is None else weights_y
     return _log_sum(LogSum(x, y, sigma, weights_x, column_weights, leave_one_out=leave_one_out))
 
 
@@ -54,6 +63,9 @@ def log_kernel_field(
     leave_one_out: bool = False,
 ) -> Tensor:
     """`log Σ_j b_j K_ij`, (..., N)."""
+    if y is not None and has_other_batch(x, y):
+        return against_shared(lambda rows: log_kernel_field(rows, y, sigma, weights), x, y)
+    sigma = width_for(x, sigma)
     return _log_sum(
         LogSum(x, y, sigma, column_weights=weights, per_row=True, leave_one_out=leave_one_out)
     )

@@ -18,15 +18,15 @@ def log_power_mean(logs: Tensor, *, power: float, weights: Tensor | None = None)
     if power == math.inf:
         return _present(logs, weights).amax(-1)
     if power == 1:
-        return _log_mean_exp(logs, weights)
+        return log_mean_exp(logs, weights)
     scaled = logs * power
     wide = logs.dtype == torch.float64 and (weights is None or weights.dtype == torch.float64)
     if abs(power) >= (0.005 if wide else 0.5):
-        return _log_mean_exp(scaled, weights) / power
+        return log_mean_exp(scaled, weights) / power
     # Dividing by a small power magnifies any rounding, so the rough mean is corrected by a term
     # that is exact near 0. It cannot lie outside the range of its values.
     fixed = scaled.detach()
-    rough = _log_mean_exp(fixed, weights).detach()
+    rough = log_mean_exp(fixed, weights).detach()
     rough = rough.clamp(-_present(-fixed, weights).amax(-1), _present(fixed, weights).amax(-1))
     excess = (scaled - rough[..., None]).clamp(max=MAX_EXPONENT).expm1()
     return (rough + weighted_mean(excess, weights).log1p()) / power
@@ -47,7 +47,7 @@ def _present(values: Tensor, weights: Tensor | None) -> Tensor:
     return values if weights is None else values.where(weights != 0, -math.inf)
 
 
-def _log_mean_exp(logs: Tensor, weights: Tensor | None) -> Tensor:
+def log_mean_exp(logs: Tensor, weights: Tensor | None) -> Tensor:
     if weights is None:
         if torch.compiler.is_compiling():  # the logarithm of a number would fix the size
             return logs.logsumexp(-1) - logs.new_full((), logs.shape[-1]).log()
