@@ -27,7 +27,7 @@ from torchitl.lightning import (
 )
 from torchitl.lightning.toy import MLP, NoisyRegression
 
-BATCH_SIZE, STEPS, STEPS_PER_TURN, EPOCHS = 256, 200, 25, 20
+BATCH_SIZE, STEPS, STEPS_PER_TURN, EPOCHS = 256, 200, 25, 8
 CALLBACKS = {
     "BiasCorrection, shuffled": lambda: BiasCorrection(shuffled=True),
     "BiasCorrection, unshuffled": BiasCorrection,

@@ -134,6 +134,11 @@ def test_a_mistake_is_refused_by_name(refusal, right, wrong, named):
     assert named in refusal("fit", "--config", "wrong.yaml")
 
 
+def test_an_empty_config_is_named(refusal):
+    Path("empty.yaml").touch()
+    assert refusal("fit", "--config", "empty.yaml") == "the config is empty"
+
+
 def test_a_fault_in_the_users_own_code_keeps_its_traceback(command):
     classes = OWN_CLASSES.format(package="pytorch_lightning")
     Path("faulty.py").write_text(classes.replace("super().__init__()", "1 / 0"))

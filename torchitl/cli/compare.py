@@ -71,7 +71,7 @@ def run(arguments: list[str]) -> None:
 def cross_validate(data: TableDataModule, folds: int, epochs: int) -> Result:
     """Every row is held out once. In a fold, all losses get the same first weights and batches."""
     scores, errors, seed = [], [], data.split["seed"]
-    with tqdm(total=folds * epochs, unit="epoch", leave=False) as progress:
+    with tqdm(total=folds * epochs, unit="epoch", leave=False, mininterval=1) as progress:
         for fold, parts in enumerate(_folds(data, folds)):
             layout = data.describe(parts[0])
             training, validation, test = map(data.encode(layout, data.path).subset, parts)

@@ -57,6 +57,8 @@ def _mappings(node: yaml.Node | None, seen: set[int]) -> Iterator[yaml.MappingNo
 
 def shortened(message: str) -> str:
     """jsonargparse reports every type that a value is not, at every level, with the whole value."""
+    if message.strip() == "Unexpected config:":
+        return "the config is empty"
     lines = [line.strip(" -") for line in message.splitlines()]
     keys = re.findall(r'Parser key "([^"]+)"', message)
     causes = [line for line in lines if line and not re.match(_PADDING, line)]

@@ -22,7 +22,7 @@ def _weighted(loss: nn.Module, prediction: Tensor, target: Tensor, weights: Tens
     """For torch's own losses, which take no weights."""
     unreduced = copy.copy(loss)  # it shares the hooks, by which the callbacks see the weights
     unreduced.reduction = "none"  # type: ignore[assignment]
-    unreduced.forward = lambda input, target, weights: type(loss).forward(unreduced, input, target)  # type: ignore[method-assign]
+    unreduced.forward = lambda input, target, weights: type(loss).forward(unreduced, input, target)
     weights = weights.to(torch.promote_types(prediction.dtype, torch.float32))
     total = (weights * unreduced(prediction, target.where(weights != 0, 0), weights=weights)).sum()
     total = total.where((weights >= 0).all(), torch.nan)  # with no wait for the device

@@ -111,13 +111,26 @@ def test_another_encoding_is_asked_for():
     assert encoded("houses.csv", encoding="cp1252")[0].equal(encoded(written(CLEAN))[0])
 
 
-@pytest.mark.parametrize("cell", ["?", "12 m2", "$5", "1,5", "#DIV/0!", "inf", "1e999", "−3"])
+@pytest.mark.parametrize("cell", ["?", "12 m2", "$5", "1,5", "#DIV/0!", "inf", "1e999"])
 def test_one_odd_cell_does_not_make_numbers_into_labels(cell):
     path = written(with_cell("area", cell))
     with pytest.raises(TableError, match=r"column 'area' has .* in data row 4, which is no number"):
         encoded(path)
     assert encoded(path, missing=cell)[0][:, 0].isnan().nonzero().tolist() == [[3]]
     assert "labels" in TableDataModule(path, "price", categories="area").layout["inputs"][0]
+
+
+def test_a_column_of_two_numbers_and_several_marks_is_not_taken_for_labels():
+    cells = ["0", "1"] * 58 + ["?", "-", "unknown", "refused"]
+    with pytest.raises(TableError, match=r"'\?' in data row 117, which is no number"):
+        encoded(written(houses().assign(area=cells)))
+
+
+def test_typographic_minus_signs_and_spaces_are_read_as_plain_ones():
+    table = houses().assign(area=np.arange(120) * 1000 - 60_000)
+    clean = encoded(written(table))
+    table["area"] = [f"{n:,}".replace(",", "\u202f").replace("-", "\u2212") for n in table.area]
+    torch.testing.assert_close(encoded(written(table), thousands=" "), clean, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("form", ["{} kg", "EUR {}", "{}%", "2020-01-0{}"])

@@ -3,6 +3,7 @@
 A column is described by a dict of plain data, so that a checkpoint can hold it.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,7 +36,7 @@ def read_inputs(
 ) -> dict[str, np.ndarray | pd.Series]:
     """Each column's numbers, or its labels. Columns that could be either are refused together."""
     columns: dict[str, np.ndarray | pd.Series] = {}
-    problems = []
+    problems: dict[str, list[str]] = defaultdict(list)  # by their remedy
     for name in names:
         numbers, others = table.parse(name)
         if name not in categories and not len(others):
@@ -45,30 +46,36 @@ def read_inputs(
         distinct = pd.Series(labels.unique())
         spellings = distinct[distinct.str.casefold().duplicated(keep=False)]
         is_chosen = name in categories
-        if not is_chosen and distinct[distinct != ""].str.contains(_HOLDS_NUMBER).mean() >= 0.5:
-            problems.append(
-                f"{first_cell(name, others)}, which is no number. Set decimal, thousands or "
-                "missing to read it as one, or list the column under categories or ignore"
-            )
+        if not is_chosen and _may_be_numbers(labels):
+            problems[
+                "Set decimal, thousands or missing, or correct the cells, to read numbers; "
+                "or else list each such column under categories or ignore"
+            ].append(f"{first_cell(name, others)}, which is no number")
         elif len(distinct) > _MOST_LABELS:
-            problems.append(
-                f"column {name!r} has {len(distinct)} labels, and the limit is {_MOST_LABELS}. "
-                "List it under ignore"
+            problems["List it under ignore"].append(
+                f"column {name!r} has {len(distinct)} labels, and the limit is {_MOST_LABELS}"
             )
         elif not is_chosen and len(distinct) > max(_FEW_LABELS, len(labels) / 2):
-            problems.append(
+            problems["List it under ignore or categories"].append(
                 f"column {name!r} has {len(distinct)} labels in {len(labels)} rows, as names or "
-                "free text have. List it under ignore or categories"
+                "free text have"
             )
         elif ignore_case is None and len(spellings):
             alike = spellings[spellings.str.casefold() == spellings.iloc[0].casefold()]
-            problems.append(
-                f"column {name!r} has the labels {listed(list(alike))}. "
-                "Set ignore_case to true if they are the same, or else to false"
+            problems["Set ignore_case to true if they are the same, or else to false"].append(
+                f"column {name!r} has the labels {listed(list(alike))}"
             )
     if problems:
-        raise TableError(f"{table.path}: " + "\n  ".join(problems))
+        parts = (";\n  ".join(found) + f". {remedy}" for remedy, found in problems.items())
+        raise TableError(f"{table.path}: " + "\n  ".join(parts))
     return columns
+
+
+def _may_be_numbers(labels: pd.Series) -> bool:
+    """Whether half of its filled cells, or half of its labels, hold a number."""
+    counts = labels[labels != ""].value_counts()
+    holds = counts.index.str.contains(_HOLDS_NUMBER)
+    return bool(holds.mean() >= 0.5 or counts[holds].sum() >= counts.sum() / 2)
 
 
 def describe_input(name: str, values: np.ndarray | pd.Series, ignore_case: bool) -> Column:

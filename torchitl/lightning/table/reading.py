@@ -10,6 +10,7 @@ import pandas as pd
 
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
 _NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
+_TYPOGRAPHY = str.maketrans("\N{MINUS SIGN}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}", "-  ")
 _MOST_NAMES_SHOWN = 12
 _LAYOUT_HINT = "Set separator if columns are parted otherwise, or skip_rows if there is a title"
 
@@ -31,6 +32,7 @@ class Dialect:
 
     def __post_init__(self) -> None:
         self.separator = "\t" if self.separator == r"\t" else self.separator
+        self.thousands = self.thousands and self.thousands.translate(_TYPOGRAPHY)
         for name in ("separator", "decimal", "thousands"):
             if getattr(self, name) is not None and len(getattr(self, name)) != 1:
                 raise TableError(f"{name} must be one character, got {getattr(self, name)!r}")
@@ -95,7 +97,8 @@ class Table:
         """A column in float64, NaN where a cell is no number; and those that are not missing."""
         dialect, text = self.dialect, self.text(name)
         codes, distinct = text.factorize()
-        plain = spelled = pd.Series(distinct)
+        spelled = pd.Series(distinct)
+        plain = spelled.str.translate(_TYPOGRAPHY)
         if dialect.thousands is not None:
             mark, point = re.escape(dialect.thousands), re.escape(dialect.decimal)
             is_grouped = plain.str.fullmatch(rf"[+-]?[1-9]\d{{0,2}}({mark}\d{{3}})+({point}\d*)?")
@@ -114,7 +117,7 @@ class Table:
         if len(others):
             raise TableError(
                 f"{self.path}: {first_cell(name, others)}, which is no number. "
-                "Set decimal, thousands or missing to say how to read it"
+                "Set decimal, thousands or missing to say how to read it, or correct the cell"
             )
         return numbers
 

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torchitl.lightning._batches import loss_arguments
 from torchitl.lightning._packages import PACKAGES, Trainer
 from torchitl.lightning.callbacks._isolation import copied, isolated
-from torchitl.lightning.callbacks._listening import Call
+from torchitl.lightning.callbacks._listening import ERROR_LOSSES, Call
 from torchitl.lightning.callbacks._samples import Spread
 
 Predict = Callable[[Any, Any], Sequence[Tensor]]
@@ -130,7 +130,8 @@ def _forward(pl_module: Any, x: Any) -> Tensor:
     network: nn.Module = pl_module
     inherited = [package.LightningModule.forward for package in PACKAGES]
     if getattr(inspect.unwrap(pl_module.forward), "__func__", None) in inherited:
-        (network,) = (child for child in pl_module.children() if list(child.parameters()))
+        children = (each for each in pl_module.children() if not isinstance(each, ERROR_LOSSES))
+        (network,) = (each for each in children if list(each.parameters()))
     return network(x.to(pl_module.dtype) if torch.is_tensor(x) and x.is_floating_point() else x)
 
 
