@@ -1,5 +1,8 @@
-"""Samples are particles that attract each other. Following their information forces, they climb
-the potential field and gather in clusters, and the entropy falls."""
+"""Let samples follow their information forces.
+
+Samples are particles that attract each other. Following their information forces, they climb the
+potential field and gather in clusters, and the entropy falls.
+"""
 
 from pathlib import Path
 

@@ -1,5 +1,7 @@
-"""Which flat view of 8 x 8 digits says most about their labels? Maximising mutual information
-finds one that parts the classes better than the direction of most variance does.
+"""Find the most informative view of the digits.
+
+Which flat view of 8 x 8 digits says most about their labels? Maximising mutual information finds
+one that parts the classes better than the direction of most variance does.
 
 The digits are by Alpaydin and Kaynak (UCI Machine Learning Repository), as scikit-learn ships them.
 """

@@ -1,8 +1,11 @@
-"""The red channel of a photograph and the negative of its blue one show a scene in different
-contrast, as two medical scanners do. One is turned, enlarged and shifted. Maximising the mutual
-information of the intensities aligns them again, and minimising their squared error does not.
+"""Register two images of different contrast.
 
-The photograph comes with scikit-learn: by danielbuechele on Flickr, CC BY 2.0."""
+The red channel of a photograph and the negative of its blue one show a scene in different contrast,
+as two medical scanners do. One is turned, enlarged and shifted. Maximising the mutual information
+of the intensities aligns them again, and minimising their squared error does not.
+
+The photograph comes with scikit-learn: by danielbuechele on Flickr, CC BY 2.0.
+"""
 
 from pathlib import Path
 

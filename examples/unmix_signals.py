@@ -1,5 +1,8 @@
-"""Two microphones each hear a mixture of two signals. Rotating the whitened recordings until they
-share no information separates the signals again."""
+"""Separate two mixed signals.
+
+Two microphones each hear a mixture of two signals. Rotating the whitened recordings until they
+share no information separates the signals again.
+"""
 
 from pathlib import Path
 

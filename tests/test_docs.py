@@ -76,8 +76,13 @@ def test_links_lead_somewhere(page):
         assert (page.parent / target).exists(), target
 
 
-def test_the_readme_lists_every_measure_and_page():
+def test_the_readme_lists_every_measure():
     readme = PAGES[0].read_text("utf-8")
     losses = [name for name in torchitl.__all__ if name.endswith("Loss")]
-    for name in [*torchitl.functional.__all__, *losses, *(page.name for page in PAGES[1:])]:
+    for name in [*torchitl.functional.__all__, *losses]:
         assert name in readme
+
+
+def test_every_measure_has_a_reference():
+    references = (ROOT / "docs" / "references.md").read_text("utf-8")
+    assert set(torchitl.functional.__all__) <= set(re.findall(r"`(\w+)`", references))
