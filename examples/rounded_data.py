@@ -26,7 +26,6 @@ def jittered(x: np.ndarray) -> np.ndarray:
 estimators = {
     "spacing_entropy": spacing_entropy,
     "knn_entropy": knn_entropy,
-    "neighbours, after a jitter": lambda x: knn_entropy(jittered(x)),
     "SciPy's spacings, after a jitter": lambda x: stats.differential_entropy(jittered(x)),
 }
 

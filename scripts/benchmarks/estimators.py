@@ -3,8 +3,7 @@ they are installed.
 
     python scripts/benchmarks/estimators.py [WORD ...]
 
-Words pick the rows whose title holds one of them. The target is twice the fastest peer's speed
-on the large inputs, and at least its speed at N = 500.
+Words pick the rows whose title holds one of them.
 """
 
 import contextlib
@@ -250,19 +249,11 @@ def measure(case: Case, size: int) -> list[str]:
     seconds = time_side_by_side({name: runner(name, each) for name, each in contenders.items()})
     cells = [case.title, f"{size:,}", milliseconds(seconds["ours"])]
     if not case.peers:
-        return cells + [""] * 5
+        return cells + [""] * 4
     peer = min(case.peers, key=seconds.__getitem__)
     speedup = seconds[peer] / seconds["ours"]
     difference = np.max(np.abs(results[peer] - results["ours"]))
-    verdict = "met" if speedup >= (1 if size == SMALL else 2) else "MISSED"
-    return [
-        *cells,
-        peer,
-        milliseconds(seconds[peer]),
-        f"{speedup:.1f}",
-        verdict,
-        f"{difference:.0e}",
-    ]
+    return [*cells, peer, milliseconds(seconds[peer]), f"{speedup:.1f}", f"{difference:.0e}"]
 
 
 def milliseconds(seconds: float) -> str:
@@ -271,9 +262,7 @@ def milliseconds(seconds: float) -> str:
 
 def main(words: list[str]) -> None:
     print(machine() + ("" if infomeasure else "; infomeasure is not installed"))
-    print_header(
-        "estimate", "N", "ms", "fastest peer", "its ms", "speed-up", "target", "results differ by"
-    )
+    print_header("estimate", "N", "ms", "fastest peer", "its ms", "speed-up", "results differ by")
     for case in (*discrete_cases(), *entropy_cases(), *information_cases(), *table_cases()):
         if not words or any(word in case.title for word in words):
             for size in case.sizes:

@@ -1,22 +1,19 @@
-"""Measure the bias, spread and time of the continuous estimators, against closed forms.
+"""Measure the bias and spread of the continuous estimators, against closed forms.
 
-python scripts/benchmarks/estimators_accuracy.py
+python scripts/benchmarks/estimators_accuracy.py [N [RUNS]]
 """
 
 import math
-import time
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
-from timing import machine, print_header, print_row
+from timing import print_header, print_row
 
 from torchitl import estimators as est
-
-SIZES = (200, 2000, 20_000)
-RUNS = (40, 20, 8)
 
 
 class Problem(NamedTuple):
@@ -71,6 +68,7 @@ ENTROPY_ESTIMATORS = {
     "histogram": (histogram_entropy, True),
 }
 INFORMATION_ESTIMATORS = {
+    "`mutual_information`": (est.mutual_information, True),
     "knn": (est.knn_mutual_information, True),
     "adaptive": (est.adaptive_mutual_information, True),
     "copula": (partial(est.copula_mutual_information, alpha=0.999), False),
@@ -79,35 +77,29 @@ INFORMATION_ESTIMATORS = {
 
 
 def assess(estimator: Callable[..., float], samples: list[tuple], truth: float) -> str:
-    errors, seconds = [], []
-    for sample in samples:
-        start = time.process_time()
-        try:
-            errors.append(estimator(*sample) - truth)
-        except ValueError:
-            return "refused"
-        seconds.append(time.process_time() - start)
-    milliseconds = np.format_float_positional(
-        1e3 * np.median(seconds), 2, fractional=False, trim="-"
-    )
-    return f"{np.mean(errors):+.3f} ± {np.std(errors, ddof=1):.3f} ({milliseconds})"
+    errors = [estimator(*sample) - truth for sample in samples]
+    return f"{np.mean(errors):+.2f} ± {np.std(errors, ddof=1):.2f}"
 
 
-def tabulate(problems: dict[str, Problem], estimators: dict[str, tuple[Callable, bool]]) -> None:
-    print_header("data", "N", *estimators)
+def tabulate(problems: dict[str, Problem], estimators: dict, size: int, runs: int) -> None:
+    print_header("data", *estimators)
     random = np.random.default_rng(2016)
     for title, (draw, truth) in problems.items():
-        for size, runs in zip(SIZES, RUNS, strict=True):
-            samples = [draw(random, size) for _ in range(runs)]
-            scalar = samples[0][0].shape[1] == 1
-            cells = [
-                assess(estimator, samples, truth) if scalar or takes_vectors else ""
-                for estimator, takes_vectors in estimators.values()
-            ]
-            print_row([title, f"{size:,}", *cells])
+        samples = [draw(random, size) for _ in range(runs)]
+        scalar, cells = samples[0][0].shape[1] == 1, []
+        for estimator, takes_vectors in estimators.values():
+            try:
+                cells.append(assess(estimator, samples, truth) if scalar or takes_vectors else "")
+            except ValueError:
+                cells.append("refused")
+        print_row([title, *cells])
+
+
+def main(size: int = 2000, runs: int = 20) -> None:
+    print("Bias ± standard deviation in nats")
+    tabulate(ENTROPIES, ENTROPY_ESTIMATORS, size, runs)
+    tabulate(INFORMATIONS, INFORMATION_ESTIMATORS, size, runs)
 
 
 if __name__ == "__main__":
-    print(f"Bias ± standard deviation in nats (milliseconds of CPU). {machine()}")
-    tabulate(ENTROPIES, ENTROPY_ESTIMATORS)
-    tabulate(INFORMATIONS, INFORMATION_ESTIMATORS)
+    main(*map(int, sys.argv[1:]))

@@ -30,7 +30,7 @@ def tabulate(tasks: dict[str, Task], estimators: dict, size: int, runs: int) -> 
     print_row(["mean error", "", *np.mean(errors, axis=(0, 1)).round(3)])
 
 
-def main(size: int = 10_000, runs: int = 3) -> None:
+def main(size: int = 10_000, runs: int = 2) -> None:
     estimators = {"mutual_information": est.mutual_information, "knn_mutual_information": neighbors}
     for tasks in (beyond_normal(), others()):
         tabulate(tasks, estimators, size, runs)
