@@ -3,7 +3,8 @@
 python scripts/benchmarks/counts.py
 
 It needs no card: meta tensors stand in for one. These are counts, not times. Their cost takes 6 µs
-a launch, 3 TB/s or 50 TFLOP/s, whichever is longest, and 20 µs a wait.
+a launch, 3 TB/s or 50 TFLOP/s, whichever is longest, and 20 µs a wait. Work that is handed to
+the CPU adds 2.5 ns a coordinate and 90 ns a sample, which is what the default width takes there.
 """
 
 import contextlib
@@ -32,6 +33,7 @@ class Counts(TorchDispatchMode):
         super().__init__()
         self.launches: list[tuple[str, int, int]] = []  # name, bytes, floating-point operations
         self.waits = self.uploads = self.largest = 0
+        self.host_microseconds = 0.0
         self.dtypes: set[torch.dtype] = set()
 
     def __torch_dispatch__(
@@ -43,6 +45,8 @@ class Counts(TorchDispatchMode):
             return _ANSWERS.get(args[0].dtype, 1.0)
         if name == "_to_copy" and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
             self.waits += 1
+            samples = args[0].shape[: max(args[0].ndim - 1, 1)].numel()
+            self.host_microseconds += 0.0025 * args[0].numel() + 0.09 * samples
             return torch.ones(args[0].shape)
         result = operator(*args, **kwargs)
         inputs, outputs = _tensors(args), _tensors(result)
@@ -62,9 +66,8 @@ class Counts(TorchDispatchMode):
 
     @property
     def microseconds(self) -> float:
-        return 20 * self.waits + sum(
-            max(6, size / 3e6, flops / 5e7) for _, size, flops in self.launches
-        )
+        on_device = sum(max(6, size / 3e6, flops / 5e7) for _, size, flops in self.launches)
+        return on_device + 20 * (self.waits + self.uploads) + self.host_microseconds
 
 
 def _tensors(tree: object) -> list[Tensor]:
@@ -76,8 +79,10 @@ def _bytes(tensor: Tensor) -> int:
     return tensor.element_size() * torch.Size(sizes).numel()
 
 
-def count(step: Callable[[], Tensor], backend: str = "torch", float64: bool = True) -> Counts:
-    """Of a function of meta tensors, and its backward pass."""
+def count(
+    step: Callable[[], Tensor], backend: str = "torch", float64: bool = True, captured: bool = False
+) -> Counts:
+    """Of a function of meta tensors, and its backward pass. A CUDA graph hands nothing to the CPU."""
     counts = Counts()
 
     def launcher(kernel: Any, grid: object) -> Callable[..., None]:
@@ -86,6 +91,9 @@ def count(step: Callable[[], Tensor], backend: str = "torch", float64: bool = Tr
     with contextlib.ExitStack() as stack:
         stack.enter_context(
             mock.patch.object(devices, "_HAVE_FLOAT64", ("cpu", *["meta"] * float64))
+        )
+        stack.enter_context(
+            mock.patch.object(devices, "_QUICK_TO_WAIT_FOR", ["meta"] * (not captured))
         )
         if backend == "triton":
             from torchitl.kernels.triton.backend import BACKEND

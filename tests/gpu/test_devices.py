@@ -45,7 +45,7 @@ def test_every_small_sum_works_without_float64_and_without_waiting(measure):
         for each in arguments.values():
             if isinstance(each, torch.Tensor) and each.is_floating_point():
                 each.requires_grad_()
-        counts = count(functools.partial(measure, **arguments), float64=False)
+        counts = count(functools.partial(measure, **arguments), float64=False, captured=True)
         assert torch.float64 not in counts.dtypes
         _assert_never_waits(counts)
 
@@ -92,7 +92,8 @@ def test_launches_of_mee_in_triton(shape, weighted):
 @pytest.mark.parametrize("name", snippets.MODULES)
 def test_launches_of_a_module_at_its_default_width_in_triton(name, shape):
     module, _, sets = snippets.MODULES[name]
-    inputs = [meta(*shape), meta(*shape).detach()][:sets]
+    # Against a fixed target, a divergence takes the target's width too.
+    inputs = [meta(*shape), meta(*shape).requires_grad_("Divergence" in name)][:sets]
     assert len(count(lambda: module()(*inputs), "triton").launches) <= 20
 
 
@@ -107,8 +108,11 @@ def test_torch_costs_little_more_than_the_snippet(name, shape):
     assert ours.microseconds <= 1.5 * dense.microseconds
 
 
-def test_the_default_width_adds_few_launches_in_torch():
-    assert len(count(lambda: torchitl.bandwidth.robust_rms(meta(200, 384))).launches) <= 65
+@pytest.mark.parametrize(("captured", "launches", "waits"), [(False, 5, 1), (True, 95, 0)])
+def test_the_default_width_in_torch(captured, launches, waits):
+    counts = count(lambda: torchitl.bandwidth.robust_rms(meta(200, 384)), captured=captured)
+    assert len(counts.launches) <= launches
+    assert counts.waits == waits
 
 
 @pytest.mark.parametrize("float64", [True, False])

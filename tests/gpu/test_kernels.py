@@ -19,7 +19,15 @@ from torchitl import functional
 from torchitl._core import thresholds
 from torchitl.kernels.operations import rms_width as rule
 from torchitl.kernels.pairs import Pairs
-from torchitl.kernels.triton import log_domain, mee, mee_statistics, panels, registers, rms_width
+from torchitl.kernels.triton import (
+    inliers,
+    log_domain,
+    mee,
+    mee_statistics,
+    panels,
+    registers,
+    rms_width,
+)
 from torchitl.kernels.triton.job import Job
 
 
@@ -155,7 +163,9 @@ def test_several_panels_and_spans(monkeypatch):
 @pytest.mark.parametrize("backend", ["triton", "torch"])
 def test_the_default_width(monkeypatch, shape, weighted, tied, backend):
     monkeypatch.setattr(rms_width, "_ONE_PROGRAM_MAX_ELEMENTS", 500)
+    monkeypatch.setattr(inliers, "_MAX_ELEMENTS", 2**18 if weighted or tied else 500)
     x = torch.empty(shape, dtype=torch.float64).cauchy_()
+    x[..., 3:5, :] *= torch.tensor([[1e3], [1e6]])[: max(0, shape[-2] - 3)]
     x[torch.rand(shape[:-1]) < tied] = 0.5
     weights = None
     if weighted:
@@ -175,7 +185,7 @@ def test_the_default_width(monkeypatch, shape, weighted, tied, backend):
 
 @pytest.mark.usefixtures("by_products")
 def test_products_at_the_edge_of_their_range():
-    """Points on a line, as far out as TF32 is trusted, give the largest products."""
+    """Points on a line, as far out as products are trusted, give the largest products."""
     x = torch.linspace(-1, 1, 131)[:, None] * torch.randn(100).sign()
     _assert_right("potential_field", x=x, sigma=10 / (2 * math.sqrt(8)))
 

@@ -79,10 +79,10 @@ ON_CUDA += [("triton", (100_000, 1)), ("triton", (4096, 512))] * RUNS_TRITON
 
 
 @needs_cuda
-@pytest.mark.parametrize(("backend", "shape"), ON_CUDA, ids=str)
-def test_no_host_synchronisation(backend, shape):
+@pytest.mark.parametrize("shape", [shape for name, shape in ON_CUDA if name == "triton"], ids=str)
+def test_triton_never_waits(shape):
     x, y = torch.randn(2, *shape, device="cuda")
-    with use_backend(backend):
+    with use_backend("triton"):
         _step(x, y)
         torch.cuda.set_sync_debug_mode("error")
         try:

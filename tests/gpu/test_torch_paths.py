@@ -10,6 +10,7 @@ from tests.contract.checks import assert_near, converted, value_and_gradients
 from tests.gpu.paths import DEVICE, TORCH_PATHS
 from torchitl import functional, use_backend
 from torchitl._core import devices, thresholds
+from torchitl.kernels.operations.rms_width import rms_width
 from torchitl.kernels.torch import products, tiled
 
 PATHS = {path.name: path for path in TORCH_PATHS}
@@ -107,3 +108,24 @@ def test_products_are_as_exact_as_the_data_needs(path, draw, sigma, most_exact):
     ):
         _assert_right("quadratic_entropy", path, x=draw(), sigma=sigma)
     assert (None if differences.called else moments.call_args.args[0].dtypes[0]) == most_exact
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("name", ["width", "mee"])
+def test_a_small_job_on_the_host_equals_that_on_the_device(monkeypatch, name, weighted):
+    x, target = torch.randn(2, 3, 40, 5, device=DEVICE) ** 3
+    weights = torch.rand(3, 40, device=DEVICE).softmax(1) if weighted else None
+
+    def measure(x):
+        if name == "width":
+            return rms_width(x, weights).flatten() * torch.arange(3, device=DEVICE)
+        return 3 * functional.mee_loss(
+            x, target, weights=weights if weights is None else weights[..., None]
+        )
+
+    results = []
+    for device_types in (), (DEVICE,):
+        monkeypatch.setattr(devices, "_QUICK_TO_WAIT_FOR", device_types)
+        with use_backend("torch"):
+            results.append(value_and_gradients(measure, {"x": x}))
+    torch.testing.assert_close(*results)

@@ -10,6 +10,8 @@ from torch import Tensor
 from torchitl._core.private import is_tracing, is_transformed
 
 _HAVE_FLOAT64 = ("cpu", "cuda")
+# Elsewhere a wait may cost far more: under XLA it cuts the graph.
+_QUICK_TO_WAIT_FOR = ("cuda", "mps")
 
 
 def device_kind(tensor: Tensor) -> str:
@@ -54,3 +56,8 @@ def numpy_view(tensor: Tensor) -> np.ndarray[Any, Any]:
 def can_synchronise(tensor: Tensor) -> bool:
     """Whether Python may wait for the values."""
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def can_hand_to_host(tensor: Tensor) -> bool:
+    """Whether the values are on a device from which the CPU can fetch them in microseconds."""
+    return tensor.device.type in _QUICK_TO_WAIT_FOR and can_synchronise(tensor)

@@ -44,6 +44,8 @@ MATMUL_MIN_ELEMENTS = {"cpu": 2**16, "gpu": 2**23}
 TILE_ELEMENTS = {"cpu": 2**18, "gpu": 2**24}
 # It uses its own series for scalars from this NM / (N + M) on.
 LINE_MIN_PARTNERS = {"cpu": 256, "gpu": 2048}
+# It hands a device's default width and MEE loss to the CPU up to so many samples and coordinates.
+HOST_MAX_SAMPLES, HOST_MAX_ELEMENTS = 2**12, 2**17
 
 # Up to this dimension, a row's coordinates and moments fit a Triton thread's registers.
 TRITON_FEW_DIMENSIONS = 16

@@ -10,6 +10,7 @@ from torchitl.kernels.operations.mee import MEE
 from torchitl.kernels.operations.rms_width import RmsWidth
 from torchitl.kernels.operations.shared import SharedFields
 from torchitl.kernels.torch import mee, rms_width
+from torchitl.kernels.torch.on_host import on_host_if_small
 from torchitl.kernels.torch.tiled import geometry_for_whole_matrix, moments
 
 BACKEND = Backend(
@@ -19,7 +20,7 @@ BACKEND = Backend(
         LogSum: partial(whole_matrix.log_sum, geometry_for_whole_matrix),
         SharedFields: partial(whole_matrix.joint_fields, geometry_for_whole_matrix),
         Exponents: partial(whole_matrix.exponents, geometry_for_whole_matrix),
-        RmsWidth: rms_width.width,
-        MEE: partial(mee.loss, moments),
+        RmsWidth: partial(on_host_if_small, rms_width.width),
+        MEE: partial(on_host_if_small, partial(mee.loss, moments)),
     },
 )

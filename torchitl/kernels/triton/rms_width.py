@@ -9,6 +9,8 @@ sample's squared distance: `by_variance`, `by_mean` and `by_square`.
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import triton
@@ -17,7 +19,7 @@ from torch import Tensor
 
 from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.operations import rms_width as rule
-from torchitl.kernels.triton import self_check
+from torchitl.kernels.triton import inliers, self_check
 from torchitl.kernels.triton.job import with_one_batch_axis
 from torchitl.kernels.triton.launch import blocks, launch, power_of_two_from
 
@@ -28,12 +30,10 @@ _MAX_PROGRAMS = tl.constexpr(64)  # per set
 _LAST = tl.constexpr(rule.REWEIGHTINGS)  # the last round
 _ROUNDS = tl.constexpr(rule.REWEIGHTINGS + 1)
 _REACH, _RELATIVE_FLOOR = tl.constexpr(rule.REACH), tl.constexpr(rule.RELATIVE_FLOOR)
-_MOSTLY_TIED = tl.constexpr(rule.MOSTLY_TIED)
 
 # A program's scratch memory has, for each round, these numbers, vectors and values per row.
 _MASS_PART, _SCATTER_PART, _BY_VARIANCE_PART = map(tl.constexpr, range(3))
-_MASS, _VARIANCE, _BY_VARIANCE, _TIES_PART, _VOTES_PART = map(tl.constexpr, range(3, 8))
-_NUMBERS = tl.constexpr(_VOTES_PART.value + 64)  # a vote for each bit of a hash
+_MASS, _VARIANCE, _BY_VARIANCE, _NUMBERS = map(tl.constexpr, range(3, 7))
 _SUM_PART, _BY_MEAN_PART, _MEAN, _BY_MEAN, _VECTORS = map(tl.constexpr, range(5))
 _WEIGHT, _SQUARE, _BY_SQUARE, _ROW_VALUES = map(tl.constexpr, range(4))
 
@@ -49,23 +49,26 @@ def width(arguments: rule.RmsWidth, wanted: Wanted) -> Result | None:
         weights = None if arguments.weights is None else draw(2, self_check.ROWS).softmax(1)
         return rule.RmsWidth(points, weights)
 
-    self_check.prove_form(
-        "width rule", arguments.points, lambda case, _: _width(case, 3), case, wanted
-    )
+    small = inliers.fits_one_program(arguments.points)
+    form = partial(_width, inliers.by_bisection if small else inliers.by_sorting)
+    path = f"width of {'small' if small else 'large'} sets"
+    self_check.prove_form(path, arguments.points, lambda case, _: form(case, 3), case, wanted)
     count, dimensions = arguments.points.shape[-2:]
     if count * dimensions <= _ONE_PROGRAM_MAX_ELEMENTS:
-        return _width(arguments, 1)
+        return form(arguments, 1)
     # Every program reads all programs' vectors, which must not outweigh its own rows.
     most = min(_MAX_PROGRAMS.value, math.isqrt(2 * count), blocks(count * dimensions, _TILE))
-    return _width(arguments, most)
+    return form(arguments, most)
 
 
-def _width(arguments: rule.RmsWidth, most_programs: int) -> Result:
-    given, weights = arguments
-    points, origins = with_one_batch_axis(given, 2), None
-    if weights is not None:
-        weights = with_one_batch_axis(weights, 1)
-        origins = weights.argmax(1)
+def _width(
+    find: Callable[[Tensor, Tensor | None], inliers.Inliers],
+    arguments: rule.RmsWidth,
+    most_programs: int,
+) -> Result:
+    given, own = arguments
+    points = with_one_batch_axis(given, 2)
+    weights, origins, tied = find(points, None if own is None else with_one_batch_axis(own, 1))
     sets, count, dimensions = points.shape
     chunk = min(128, power_of_two_from(dimensions))
     height = blocks(count, most_programs)
@@ -78,12 +81,12 @@ def _width(arguments: rule.RmsWidth, most_programs: int) -> Result:
     def run(kernel: object, stages: int, *tensors: Tensor) -> None:
         for span in [(0, stages)] if programs == 1 else zip(range(stages), range(1, stages + 1)):  # noqa: B905
             launch(
-                kernel, (sets, programs), points, weights, origins, scratch, *tensors,
+                kernel, (sets, programs), points, origins, scratch, *tensors,
                 count, dimensions, height, floor, *span, ROWS=_TILE // chunk, CHUNK=chunk,
                 num_warps=8,
             )  # fmt: skip
 
-    run(_width_stages, _ROUNDS.value + 1, sigma)
+    run(_width_stages, _ROUNDS.value + 1, weights, tied, sigma)
 
     def pullback(grad: Tensor) -> dict[str, Tensor]:
         gradient = given.new_empty(given.shape)
@@ -107,7 +110,7 @@ def _share(
     size = height.to(tl.int64) * _ROW_VALUES + dimensions * _VECTORS + _NUMBERS
     points += which * count * dimensions
     # Measured from one of them, equal samples have a variance of exactly 0.
-    origin = points if origins is None else points + tl.load(origins + which) * dimensions
+    origin = points + tl.load(origins + which) * dimensions
     scratch += which * tl.num_programs(1) * _ROUNDS * size
     own = points + top.to(tl.int64) * dimensions
     return own, origin, scratch, size, tl.minimum(height, count - top), dimensions, height
@@ -267,58 +270,16 @@ def _hand_back(
         tl.store(at, -2 * tl.sum(sums, 0, keep_dims=True), k < dimensions)
 
 
-@triton.jit
-def _hashes(share: tl.tuple) -> tl.tensor:
-    """They take a place that the last round has no use for."""
-    return _row_values(share, _LAST, _BY_SQUARE).to(tl.pointer_type(tl.int64))
-
-
-@triton.jit
-def _vote(share: tl.tuple, ROWS: tl.constexpr, CHUNK: tl.constexpr) -> None:
-    """Hash the rows, and weigh each bit. A row that most equal wins the vote on every one."""
-    length, dimensions = share[4], share[5]
-    for top in range(0, length, ROWS):
-        rows, mixed = top + tl.arange(0, ROWS)[:, None], tl.full((ROWS, CHUNK), 0, tl.int64)
-        for base in range(0, dimensions, CHUNK):
-            k = base + tl.arange(0, CHUNK)[None, :]
-            offsets = _offsets(share, rows, k)
-            bits = tl.where(offsets == 0, 0, offsets.to(tl.int64, bitcast=True))  # -0 is 0
-            bits = (bits ^ (bits >> 29)) * ((2 * k + 1).to(tl.int64) * 0x2545F4914F6CDD1D)
-            mixed += bits ^ (bits >> 32)
-        tl.store(_hashes(share) + rows, tl.sum(mixed, 1, keep_dims=True), rows < length)
-    tl.debug_barrier()
-    places, votes = tl.arange(0, 64)[None, :], tl.full((16, 64), 0, tl.float64)
-    for top in range(0, length, 16):
-        some = top + tl.arange(0, 16)[:, None]
-        is_set = (tl.load(_hashes(share) + some, some < length, 0) >> places) & 1
-        votes += tl.where(is_set != 0, _load_rows(share, 0, _WEIGHT, some), 0.0)
-    tl.store(_own_number(share, 0, _VOTES_PART) + places, tl.sum(votes, 0, keep_dims=True))
-
-
-@triton.jit
-def _count_ties(share: tl.tuple, ROWS: tl.constexpr) -> None:
-    """The weight of this program's rows whose hash won the vote."""
-    programs, places = tl.arange(0, _MAX_PROGRAMS)[:, None], tl.arange(0, 64)
-    at = _number(share, 0, _VOTES_PART, programs) + places[None, :]
-    votes = tl.sum(tl.load(at, programs < tl.num_programs(1), 0.0), 0)
-    winner = tl.sum((2 * votes > tl.load(_own_number(share, 0, _MASS))).to(tl.int64) << places)
-    ties = tl.full((ROWS,), 0, tl.float64)
-    for top in range(0, share[4], ROWS):
-        rows = top + tl.arange(0, ROWS)
-        equal = tl.load(_hashes(share) + rows, rows < share[4], 0) == winner
-        ties += tl.where(equal, _load_rows(share, 0, _WEIGHT, rows), 0.0)
-    tl.store(_own_number(share, 0, _TIES_PART), tl.sum(ties))
-
-
 _SIZES = ["count", "dimensions", "height", "first_stage", "stop_stage"]
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def _width_stages(
     points: tl.tensor,
-    weights: tl.tensor,
     origins: tl.tensor,
     scratch: tl.tensor,
+    weights: tl.tensor,
+    tied: tl.tensor,
     sigma: tl.tensor,
     count: tl.tensor,
     dimensions: tl.tensor,
@@ -337,23 +298,17 @@ def _width_stages(
             tl.debug_barrier()
         if turn < _ROUNDS:
             for top in range(0, share[4], ROWS):
-                rows, kept = top + tl.arange(0, ROWS), tl.full((ROWS,), 1, tl.float64)
-                if weights is not None:
-                    at = tl.program_id(0).to(tl.int64) * count + tl.program_id(1) * height + rows
-                    kept *= tl.load(weights + at, rows < share[4], 0.0)
+                rows = top + tl.arange(0, ROWS)
+                at = tl.program_id(0).to(tl.int64) * count + tl.program_id(1) * height + rows
+                kept = tl.load(weights + at, rows < share[4], 0.0)
                 if turn > 0:
                     rate = -1 / (_floored(share, turn - 1, floor) * _REACH)
                     kept *= tl.exp(_load_rows(share, turn - 1, _SQUARE, rows) * rate)
                 tl.store(_row_values(share, turn, _WEIGHT) + rows, kept, rows < share[4])
             tl.debug_barrier()
             _sum_own_rows(share, turn, ROWS, CHUNK)
-            if turn == 0:
-                _vote(share, ROWS, CHUNK)
-            if turn == 1:
-                _count_ties(share, ROWS)
         else:
-            ties = _total_of_parts(share, 0, _TIES_PART) / tl.load(_own_number(share, 0, _MASS))
-            deciding = tl.where(ties > _MOSTLY_TIED, 0, _LAST)
+            deciding = tl.where(tl.load(tied + tl.program_id(0)) != 0, 0, _LAST)
             width = tl.sqrt(_floored(share, deciding, floor) / 2)
             tl.store(sigma + tl.program_id(0), width, tl.program_id(1) == 0)
             for each in tl.static_range(_ROUNDS):
@@ -367,7 +322,6 @@ def _width_stages(
 @triton.jit(do_not_specialize=_SIZES)
 def _width_gradient_stages(
     points: tl.tensor,
-    weights: tl.tensor,
     origins: tl.tensor,
     scratch: tl.tensor,
     grad: tl.tensor,
