@@ -82,7 +82,7 @@ def _bytes(tensor: Tensor) -> int:
 def count(
     step: Callable[[], Tensor], backend: str = "torch", float64: bool = True, captured: bool = False
 ) -> Counts:
-    """Of a function of meta tensors, and its backward pass. A CUDA graph hands nothing to the CPU."""
+    """Of a function of meta tensors, and its backward pass. `captured` is as in a CUDA graph."""
     counts = Counts()
 
     def launcher(kernel: Any, grid: object) -> Callable[..., None]:

@@ -1,5 +1,7 @@
 """Small jobs that the CPU finishes sooner than a device could be handed their hundred operators."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -18,8 +20,8 @@ def on_host_if_small(form: FastForm, arguments: MEE | RmsWidth, wanted: Wanted) 
     small = samples <= thresholds.HOST_MAX_SAMPLES and first.numel() <= thresholds.HOST_MAX_ELEMENTS
     if not (small and can_hand_to_host(first)):
         return form(arguments, wanted)
-    on_cpu = arguments._make(each.cpu() if isinstance(each, Tensor) else each for each in arguments)
-    result = OPERATIONS[type(arguments).__name__].compute(on_cpu, wanted, "auto")
+    fetched: list[Any] = [each.cpu() if isinstance(each, Tensor) else each for each in arguments]
+    result = OPERATIONS[type(arguments).__name__].compute(type(arguments)(*fetched), wanted, "auto")
     if result is None:
         return None
     value, pullback = result
