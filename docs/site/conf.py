@@ -21,6 +21,7 @@ include_patterns = ["CHANGELOG.md", "docs", "docs/*.md", "docs/api**", "examples
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 4
 
+smartquotes = False  # it would turn the "..." of a shape into one sign
 default_role = "literal"
 add_module_names = False
 toc_object_entries_show_parents = "hide"

@@ -1,5 +1,6 @@
 """A Sphinx extension that sets the docstrings' formulas, and links names and references."""
 
+import html
 import re
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ _REFERENCES = Path(__file__).parents[1] / "references.md"
 _FORMULA = re.compile(r"^(\S.*\n\n)((?:    (?!>>>).*\n)+)", re.MULTILINE)
 # Code, examples and bold text are matched first, so that only the signs outside them are escaped.
 _MARKUP = re.compile(r"(`[^`]*`|^ *>>>.*(?:\n.+)*|\*\*)|([*|])", re.MULTILINE)
+_SCRIPT = re.compile(r"([_^])(?:([^\W_⁰¹²³⁴]+)|\(([^()]*)\))")  # x_ij, p^α or p^(1-α)
 # Where modules share a name, the first of these has it.
 _MODULES = ["", "functional.", "bandwidth.", "estimators.", "metrics.", "lightning.", "plot."]
 
@@ -21,6 +23,7 @@ _MODULES = ["", "functional.", "bandwidth.", "estimators.", "metrics.", "lightni
 def setup(app: Sphinx) -> None:
     app.connect("autodoc-process-docstring", _as_rst, priority=400)  # before napoleon
     app.connect("autodoc-process-docstring", _cite, priority=600)
+    app.connect("autodoc-skip-member", _show_calls)
     app.add_post_transform(_LinkNames)
 
 
@@ -29,10 +32,27 @@ def _as_rst(app: Sphinx, kind: str, name: str, member: Any, options: Any, lines:
     parts = _FORMULA.split("\n".join(lines) + "\n")
     for index, part in enumerate(parts):
         if index % 3 == 2:
-            parts[index] = f".. code-block:: text\n    :class: formula\n\n{part}"
+            parts[index] = f".. raw:: html\n\n    <div class='formula'>{_typeset(part)}</div>\n"
         else:
             parts[index] = _MARKUP.sub(lambda match: match[1] or "\\" + match[2], part)
     lines[:] = "".join(parts).split("\n")
+
+
+def _typeset(formula: str) -> str:
+    """With real subscripts and superscripts."""
+
+    def script(match: re.Match[str]) -> str:
+        tag = "sub" if match[1] == "_" else "sup"
+        return f"<{tag}>{match[2] or match[3]}</{tag}>"
+
+    return "<br>".join(_SCRIPT.sub(script, html.escape(line[4:])) for line in formula.splitlines())
+
+
+def _show_calls(
+    app: Sphinx, kind: str, name: str, member: Any, skip: bool, options: Any
+) -> bool | None:
+    """These methods have no docstring of their own, but their arguments matter."""
+    return False if name in ("forward", "update") else None
 
 
 def _cite(app: Sphinx, kind: str, name: str, member: Any, options: Any, lines: list[str]) -> None:
