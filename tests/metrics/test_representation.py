@@ -67,6 +67,14 @@ def test_collapse_is_seen_after_compaction():
     assert similarity.compute() == 0
 
 
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_feature_that_is_not_finite_gives_nan_after_compaction(bad):
+    metrics, (x, y) = collection(), data()
+    x[0, 0] = bad
+    feed(metrics.update, x, y)
+    assert all(value.isnan() for value in metrics.compute().values())
+
+
 def test_a_collection_does_not_lend_compacted_rows_to_a_metric_of_samples():
     x, _ = data()
     metrics = MetricCollection([EffectiveRank(), RenyiEntropy(1.0)])

@@ -116,13 +116,13 @@ class CKA(_CompactMetric):
 
     def _measure(self, x: Tensor, y: Tensor, moments: Tensor) -> Tensor:
         ones, of_x, of_y = _widened(moments).unbind(1)
-        count = round(float(ones.square().sum()))
+        count = float(ones.square().sum().round())  # NaN if a compacted feature was
         with without_autocast(ones):
             centred, squares = zip(_centred(x, of_x, ones), _centred(y, of_y, ones), strict=True)
             if not self.unbiased:
                 value = linear_alignment(centred, unbiased=False)
             elif count >= 4:
-                value = unbiased_alignment(centred, squares, count)
+                value = unbiased_alignment(centred, squares, int(count))
             else:
                 value = ones.new_tensor(torch.nan)
         return value.to(torch.get_default_dtype())

@@ -159,8 +159,16 @@ def test_small_columns_count_by_default():
 @both_tests
 def test_units_do_not_matter_by_default(test):
     x, y = normal(2, 40, 3)
-    units = np.array([1e-6, 1, 1e6])
-    assert test(x * units + 1, y * units + 1) == pytest.approx(test(x, y))
+    units = np.array([1e-30, 1, 1e30])
+    assert test((x + 5) * units, (y + 5) * units) == pytest.approx(test(x, y))
+
+
+def test_an_outlier_does_not_hide_its_column():
+    x, y = normal(2, 200, 3)
+    y[:, 0] += x[:, 0] + 1
+    x[0, 0] = -9999
+    assert two_sample_test(x, y, permutations=199).pvalue < 0.01
+    assert independence_test(x, y, permutations=199).pvalue < 0.01
 
 
 @both_tests
@@ -210,6 +218,7 @@ def test_only_long_runs_show_progress_and_it_ends_at_the_total(test, monkeypatch
         (independence_test, {"y": normal(8)}, "same number of samples"),
         (independence_test, {"sigma_y": "widest"}, "sigma_y"),
         (independence_test, {"sigma_y": 1, "discrete_y": True}, "no width"),
+        (independence_test, {"y": list("abcabcabc")}, "discrete_y=True"),
         (independence_test, {"seed": -1}, "seed"),
         (independence_test, {"x": pd.Series([1, 2]), "y": pd.Series([1, 2])[::-1]}, "same index"),
     ],

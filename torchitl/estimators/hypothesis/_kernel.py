@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from scipy.spatial.distance import cdist
 
+from torchitl.bandwidth import robust_rms
 from torchitl.functional._estimates import one_set
 
 _MAX_SQUARE_FOR_PRODUCT = 1e3  # |a|² + |b|² - 2ab is off by about 1e-16 |a|²
@@ -31,9 +32,9 @@ class Kernel(NamedTuple):
         points = np.array(sample.T, order="C")
         if sigma is None:
             sigma = "robust_rms"
-            points -= points[0]  # so a constant column has a deviation of exactly 0
-            deviations = points.std(axis=0)
-            points /= np.where(deviations > 0, deviations, 1)
+            points -= np.median(points, axis=0)
+            # Not the standard deviation, with which one outlier would flatten its column.
+            points /= robust_rms(torch.from_numpy(points).T[..., None]).numpy().ravel()
         if isinstance(sigma, list | tuple | np.ndarray):
             sigma = torch.tensor(sigma, dtype=torch.float64)
         found = one_set(torch.from_numpy(points), sigma, sigma_name=sigma_name).sigma

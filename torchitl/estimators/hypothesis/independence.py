@@ -41,8 +41,8 @@ def independence_test(
         x: Independent samples, `(N,)` or `(N, d)`; the steps of a time series seldom are.
         y: The samples that go with them, in any dimension.
         sigma: The kernel's width: a number, one for each column, or a rule for each variable.
-            By default the columns are standardised, so that their units do not matter, and then
-            take the rule "robust_rms".
+            By default each column is divided by its own `robust_rms`, so that units do not matter,
+            and that rule then gives the width.
         sigma_y: y's own, if it differs.
         discrete_y: y holds class labels of any type.
         permutations: How many random pairings to compare with.
@@ -62,7 +62,11 @@ def independence_test(
     if discrete_y:
         of_y = Kernel.of_classes(as_symbols("y", y).codes)
     else:
-        of_y = Kernel.of_sample(as_sample("y", y), *second_sigma(sigma, sigma_y))
+        try:
+            numbers = as_sample("y", y)
+        except ValueError as error:
+            raise ValueError(f"{error}; if y holds class labels, pass discrete_y=True") from None
+        of_y = Kernel.of_sample(numbers, *second_sigma(sigma, sigma_y))
     check_paired({"x": of_x.points, "y": of_y.points}, x, y)
 
     if (left := of_x.thin_factor()) is not None and (right := of_y.thin_factor()) is not None:

@@ -35,8 +35,8 @@ def two_sample_test(
         x: Independent samples, `(N,)` or `(N, d)`.
         y: Others, `(M,)` or `(M, d)`.
         sigma: The kernel's width: a number, one for each column, or a rule for the pooled rows.
-            By default the columns are standardised, so that their units do not matter, and then
-            take the rule "robust_rms".
+            By default each column is divided by its own `robust_rms`, so that units do not matter,
+            and that rule then gives the width.
         scales: Multiples of the width, whose kernels are averaged.
         permutations: How many random splits to compare with.
         seed: Of the splits.
