@@ -93,12 +93,19 @@ def test_a_condition_of_rare_labels_is_refused():
 
 
 def test_labels_are_counted_less_chance():
-    assert est.mutual_information("aabb", [True, True, False, False], base=2) == pytest.approx(1)
+    assert est.mutual_information("ab" * 10, [True, False] * 10, base=2) == pytest.approx(1)
     assert est.mutual_information(WORDS, CLASSES) == pytest.approx(math.log(4))
     first, second = np.random.default_rng(0).integers(100, size=(2, 3000)).astype(str)
     assert est.discrete_mutual_information(first, second) > 1
     assert est.mutual_information(first, second) < 0.03
     assert est.mutual_information(NAMES, WORDS) == est.mutual_information(NAMES, X) == 0
+
+
+@pytest.mark.parametrize(("size", "repeats"), [(3000, 1), (3000, 5), (3000, 100), (60_000, 2)])
+def test_names_that_hardly_repeat_tell_nothing(size, repeats):
+    names = pd.Series(np.arange(size) % (size - repeats), dtype="category")
+    for seed in range(4):
+        assert est.mutual_information(names, normal(size, seed=seed) > 0) < 0.02
 
 
 def test_conditional_information_follows_the_formula():

@@ -4,7 +4,6 @@ This is Frenzel and Pompe's estimator. Without a condition it is Kraskov, Stögb
 Grassberger's. Labels keep each search within a class, as in Ross's.
 """
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -58,15 +57,7 @@ def information(x: Variable, y: Variable, z: Variable | None = None, *, k: int, 
     _check_classes(z.labels)
     if len(x.points) + len(y.points) + len(z.points):
         return raw_information(x, y, z, k=k, seed=seed)
-    # Chance fills a sparse table with information. Take that off, but leave the most as it is.
-    size, random = len(x.labels.codes), generator(seed, _OWN_STREAM)
-    shuffles = range(min(_MOST_SHUFFLES, math.ceil(_SHUFFLED_ROWS / size)))
-    shuffled = (x.labels.take(shuffle_within(z.labels, random)) for _ in shuffles)
-    chance = float(np.mean([_plug_in(each, y.labels, z.labels) for each in shuffled]))
-    most = min(_plug_in(each.labels, each.labels, z.labels) for each in (x, y))
-    if most - chance < 1e-9:
-        return 0.0
-    return most * (_plug_in(x.labels, y.labels, z.labels) - chance) / (most - chance)
+    return _less_chance(x.labels, y.labels, z.labels, seed)
 
 
 def raw_information(x: Variable, y: Variable, z: Variable, *, k: int, seed: int) -> float:
@@ -145,6 +136,24 @@ def _crowding(variable: Variable, radii: np.ndarray) -> float:
     frequencies = np.bincount(np.maximum(counts, 1))
     counts = np.flatnonzero(frequencies)
     return float(frequencies[counts] @ digamma(counts))
+
+
+def _less_chance(x: Symbols, y: Symbols, z: Symbols, seed: int) -> float:
+    """The information of a table of labels, less what chance puts in a sparse one."""
+    size, random = len(x.codes), generator(seed, _OWN_STREAM)
+    found, most = _plug_in(x, y, z), min(_plug_in(x, x, z), _plug_in(y, y, z))
+    chances: list[float] = []
+    while len(chances) < _MOST_SHUFFLES:
+        chances.append(_plug_in(x.take(shuffle_within(z, random)), y, z))
+        if len(chances) * size >= _SHUFFLED_ROWS and chances[0] < most / 2:
+            break
+    excess = found - float(np.mean(chances))
+    # Stretching the excess lets full dependence reach the most. Noise must not be stretched, or
+    # a column of names with one repeat would tell everything half of the time.
+    ceiling = float(np.mean(chances) + 3 * np.std(chances))
+    if found - ceiling < 1e-9:
+        return excess if abs(excess) > 1e-9 else 0.0
+    return max(excess, most * (found - ceiling) / (most - ceiling))
 
 
 def _plug_in(x: Symbols, y: Symbols, z: Symbols) -> float:

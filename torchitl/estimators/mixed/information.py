@@ -140,7 +140,7 @@ def for_each_column(
     unread = read("X", table, missing, seed, itertools.repeat(0))
     ahead = list(itertools.islice(unread, thread_count(len(target[0]) * _NANOSECONDS_PER_ROW)))
     check_paired({"X": ahead[0], "y": target[0]}, table, y)
-    as_fewer_than("k", k, int(complete_rows(target).sum()))
+    as_fewer_than("k", k, len(without_gaps(target)[0][0]))
     queue, lock, stop = (
         enumerate(itertools.chain(ahead, unread)),
         threading.Lock(),
