@@ -238,6 +238,21 @@ def test_dropout_and_batch_norm_need_no_function_and_train_as_without_it(package
     assert (y - module.net.eval()(x)).mean().abs() < EXACT
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    "make_body",
+    [
+        lambda: nn.Sequential(nn.LazyLinear(8), nn.Dropout(), nn.LazyBatchNorm1d()),
+        lambda: torch.jit.script(nn.Linear(3, 8)),
+    ],
+    ids=["lazy", "scripted"],
+)
+def test_lazy_and_scripted_layers_need_no_function(make_body):
+    module = runs.own_module(nn.Sequential(make_body(), nn.Linear(8, 1)))
+    runs.trainer(BiasCorrection()).fit(module, runs.loader())
+    assert runs.mean_error(module.eval()) < EXACT
+
+
 def test_a_mistake_in_predict_shows_before_the_first_update():
     module, callback = runs.own_module(), BiasCorrection(predict=lambda own, batch: batch["x"])
     with pytest.raises(TypeError, match="list indices"):

@@ -49,12 +49,13 @@ class Rescoring:
                 "follows. Resume from the end of an epoch, or pass shuffled=True to centre the "
                 "latest errors"
             )
-        if predict is not None:
+        if predict is not None and _is_built(trainer):
             self.run(trainer, [batch])  # a mistake in it shows before the first update
 
     def before_step(self, trainer: Trainer, batch: Any, index: int) -> None:
         is_wanted = trainer.current_epoch != self.complete_epoch and self.batches.wants(index)
-        is_checked = not self.predict and self.unchecked_steps >= _STEPS_BETWEEN_CHECKS
+        is_due = not self.predict and self.unchecked_steps >= _STEPS_BETWEEN_CHECKS
+        is_checked = is_due and _is_built(trainer)
         self.unchecked_steps += 1
         self.index = index if is_wanted else None
         self.batch: Any = copied(batch) if is_wanted or is_checked else None
@@ -123,6 +124,11 @@ class Rescoring:
                     batch = trainer.lightning_module._on_before_batch_transfer(batch)
                     self._keep(index, trainer.strategy.batch_to_device(batch))
         return True
+
+
+def _is_built(trainer: Trainer) -> bool:
+    """Lazy layers are left for the first step to build."""
+    return not any(map(nn.parameter.is_lazy, trainer.lightning_module.parameters()))
 
 
 def _forward(pl_module: Any, x: Any) -> Tensor:

@@ -35,6 +35,7 @@ class Search:
         self.names = {
             layer: name
             for name, layer in layers
+            if not isinstance(layer, torch.jit.ScriptModule)  # which takes no hooks
             if isinstance(bias := getattr(layer, "bias", None), nn.Parameter) and bias.requires_grad
         }
         self.output: OutputBias | None = None
