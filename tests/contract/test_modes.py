@@ -15,6 +15,10 @@ from tests.contract.checks import (
     needs_inductor,
     value_and_gradients,
 )
+from torchitl._core import thresholds
+from torchitl.kernels.numba.backend import BACKEND
+from torchitl.kernels.operations import gram
+from torchitl.kernels.operations.log_sum import FieldSlope
 
 
 @pytest.fixture
@@ -22,6 +26,20 @@ def small(measure):
     """Few samples, spread out enough that a matrix has no zero eigenvalue."""
     sigma = torch.tensor([0.75, 0.5], dtype=torch.float64)
     return measure.arguments(2, sigma=sigma, weighted=True, shrink=9)
+
+
+@pytest.fixture(params=["at once", "by differences", "by products", "by numba"])
+def _runs(request, monkeypatch):
+    """Large sums are differentiated a few rows at a time. Here small ones are."""
+    if request.param != "at once":
+        monkeypatch.setitem(thresholds.TILE_ELEMENTS, "cpu", 50)
+        monkeypatch.setattr(thresholds, "MATMUL_MIN_ROWS", 3)
+        monkeypatch.setattr(gram, "_MAX_DIFFERENCES", 50)
+    if request.param != "by numba":
+        monkeypatch.delitem(BACKEND.fast_forms, FieldSlope)
+    if request.param == "by products":
+        monkeypatch.setitem(thresholds.MATMUL_MIN_DIMENSIONS, "cpu", 1)
+        monkeypatch.setitem(thresholds.MATMUL_MIN_ELEMENTS, "cpu", 0)
 
 
 def _as_function(measure, arguments):
@@ -55,6 +73,15 @@ def test_second_derivatives(measure, path, small, plain):
     )
 
 
+@pytest.mark.usefixtures("_runs")
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_gradient_penalty(measure, small, plain):
+    small = measure.arguments(2, (2,), torch.tensor(0.6).double(), shrink=2) if plain else small
+    expected = _hessian_times_ones(measure.reference, small)
+    assert_near(_hessian_times_ones(measure, small), expected, 1e-9)
+
+
+@pytest.mark.usefixtures("_runs")
 def test_func_grad_jvp_and_hessian(measure, small):
     function, tensors = _as_function(measure, small)
     reference, _ = _as_function(measure.reference, small)
@@ -73,6 +100,7 @@ def test_func_grad_jvp_and_hessian(measure, small):
     assert_near(func.hessian(function)(*tensors), hessian, 1e-9)
 
 
+@pytest.mark.usefixtures("_runs")
 def test_vectorised_backward_pass(measure, small):
     function, tensors = _as_function(measure, small)
     plain, vectorised = (

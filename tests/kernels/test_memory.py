@@ -24,6 +24,20 @@ def test_memory_is_linear(name, count):
     assert float(output_of(start(_MEGABYTES + code))) < 50  # one N x N matrix takes 550
 
 
+@linux_only
+def test_memory_of_higher_derivatives_is_linear():
+    code = """
+        torch.set_num_threads(1)
+        for count in (600, 6000):
+            before, x = megabytes("VmHWM"), torch.randn(count, requires_grad=True)
+            torch.func.grad(torchitl.MEELoss())(x, x.detach().sin())
+            entropy = torchitl.functional.quadratic_entropy(x, 1.0)
+            torch.autograd.grad(entropy, x, create_graph=True)[0].square().sum().backward()
+        print(megabytes("VmHWM") - before)
+    """
+    assert float(output_of(start(_MEGABYTES + code))) < 50  # one N x N matrix takes 140
+
+
 @pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def vjp(
     Unlike `torch.func.vjp`, this works under checkpointing.
     """
     with autograd_enabled():
-        leaves = {name: _own_leaf(getattr(arguments, name)) for name in wanted}
+        leaves = {name: own_leaf(getattr(arguments, name)) for name in wanted}
         value = function(arguments._replace(**leaves))
 
     def pullback(grad: Tensor) -> dict[str, Tensor]:
@@ -48,6 +48,18 @@ def vjp(
     return value.detach(), pullback
 
 
-def _own_leaf(tensor: Tensor) -> Tensor:
+def own_leaf(tensor: Tensor) -> Tensor:
     """A view keeps apart inputs of which one was computed from another."""
     return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
+
+
+def batch_first(size: int, axes: Iterable[int | None], tensors: Iterable[Any]) -> list[Any]:
+    """For a `vmap` rule: the tensors with the mapped axis as one more batch axis. None stays."""
+    return [
+        each
+        if each is None
+        else each.expand(size, *each.shape)
+        if axis is None
+        else each.movedim(axis, 0)
+        for each, axis in zip(tensors, axes, strict=True)
+    ]

@@ -40,6 +40,7 @@ _dispatch_mode = _find("torch._C:_get_dispatch_mode", _yes)
 _pre_dispatch_mode = _find("torch._ops:_get_dispatch_mode_pre_dispatch", _yes)
 _FAKE = _find("torch._C:_TorchDispatchModeKey.FAKE", None)
 _PROXY = _find("torch._C:_TorchDispatchModeKey.PROXY", None)
+_transforms = _find("torch._C:_functorch.get_interpreter_stack", None)
 _exclude_dispatch_key = _find("torch._C:_SetExcludeDispatchKeyGuard", None)
 _find("torch.autograd.forward_ad:_current_level", None)  # it changes, so it is read on each call
 
@@ -51,6 +52,13 @@ saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks"
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode autograd is active. They can follow only plain torch."""
     return _functorch_is_active() or getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def is_functionalised() -> bool:
+    """Whether `torch.func.functionalize` is active."""
+    return not _transforms or any(
+        each.key().name == "Functionalize" for each in _transforms() or ()
+    )
 
 
 def is_tracing() -> bool:

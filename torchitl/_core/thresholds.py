@@ -40,6 +40,8 @@ WHOLE_MATRIX_MAX_PAIRS = {"cpu": 0, "gpu": 2**24}
 # The torch back end uses matrix products from this dimension and this many pair coordinates on.
 MATMUL_MIN_DIMENSIONS = {"cpu": 8, "gpu": 2}
 MATMUL_MIN_ELEMENTS = {"cpu": 2**16, "gpu": 2**23}
+# In a second derivative, a run of such products has at least this many rows.
+MATMUL_MIN_ROWS = 256
 # Elements in one of its temporary tiles.
 TILE_ELEMENTS = {"cpu": 2**18, "gpu": 2**24}
 # It uses its own series for scalars from this NM / (N + M) on.

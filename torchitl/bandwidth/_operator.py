@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchitl._core.autograd import batch_first
 from torchitl._core.devices import is_tracing, is_transformed
 from torchitl._core.operators import define_operator
 from torchitl.bandwidth._shared import as_width, detached_points
@@ -33,14 +34,7 @@ def _operator_shapes(module: str, points: Tensor, present: Tensor | None) -> Ten
 def _batched_operator(
     info: Any, axes: tuple[int | None, ...], module: str, *tensors: Tensor | None
 ) -> tuple[Tensor, int]:
-    moved = [
-        each
-        if each is None
-        else each.expand(info.batch_size, *each.shape)
-        if axis is None
-        else each.movedim(axis, 0)
-        for each, axis in zip(tensors, axes[1:], strict=True)
-    ]
+    moved = batch_first(info.batch_size, axes[1:], tensors)
     return torch.ops.torchitl.bandwidth(module, *moved), 0
 
 

@@ -3,7 +3,7 @@
 mode                        route
 eager                       one autograd node around a value and its pullback
 second derivatives          that node's backward pass is rebuilt from the reference
-`torch.func`, forward mode  the reference, as they can follow only plain torch
+`torch.func`, forward mode  the reference, which takes large sums `by_rows`
 compile, export, `make_fx`  one opaque operator, with a second for its gradients (`traced`)
 """
 
@@ -82,18 +82,7 @@ class Operation(Generic[Arguments]):
 
     def compute(self, arguments: Arguments, wanted: Wanted, choice: str) -> Result | None:
         """The value and its pullback from the chosen back end, or None if it has no way."""
-        device = arguments[0].device
-        try:
-            backend = backends.serving(choice, device)
-            form = backend.fast_forms.get(self.arguments)
-            result = form and form(arguments, wanted)
-            return result or (self.portable and self.portable(arguments, wanted, backend)) or None
-        except Exception as error:
-            if not backends.can_give_way(choice, device, error):
-                raise
-            result = self.compute(arguments, wanted, "torch")  # if it raises, the input is at fault
-            backends.give_way(device, error)
-            return result
+        return from_backend(arguments, wanted, choice, arguments[0].device, self.portable)
 
     def by_reference(self, arguments: Any, wanted: Wanted, choice: str) -> tuple[Tensor, Any]:
         """The value and its pullback from autograd."""
@@ -116,6 +105,24 @@ class Operation(Generic[Arguments]):
             gradients = self.gradients(arguments, wanted, "torch", grad)
             backends.give_way(grad.device, error)
             return gradients
+
+
+def from_backend(
+    arguments: Any, wanted: Wanted, choice: str, device: torch.device, portable: Any = None
+) -> Result | None:
+    """By the back end's fast form, or else by `portable`. See `Operation`."""
+    try:
+        backend = backends.serving(choice, device)
+        form = backend.fast_forms.get(type(arguments))
+        result = form and form(arguments, wanted)
+        return result or (portable and portable(arguments, wanted, backend)) or None
+    except Exception as error:
+        if not backends.can_give_way(choice, device, error):
+            raise
+        # If this raises too, the input is at fault.
+        result = from_backend(arguments, wanted, "torch", device, portable)
+        backends.give_way(device, error)
+        return result
 
 
 class _Node(torch.autograd.Function):
@@ -151,4 +158,4 @@ class _Node(torch.autograd.Function):
 
 
 # Without `Function.apply`'s own checks, which serve `torch.func` and take 2 µs.
-_apply = super(torch.autograd.Function, _Node).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _Node).apply

@@ -10,9 +10,10 @@ from torchitl.kernels.numba.fast_forms.mmd import mmd
 from torchitl.kernels.numba.fast_forms.pair_median import pair_median
 from torchitl.kernels.numba.fast_forms.rms_width import rms_width
 from torchitl.kernels.numba.moments import moments
+from torchitl.kernels.numba.two_pass.slope import field_slope
 from torchitl.kernels.operations.cauchy_schwarz import CSDivergence
 from torchitl.kernels.operations.hsic import HSIC
-from torchitl.kernels.operations.log_sum import LogSum
+from torchitl.kernels.operations.log_sum import FieldSlope, LogSum
 from torchitl.kernels.operations.mee import MEE
 from torchitl.kernels.operations.mmd import MMD
 from torchitl.kernels.operations.pair_median import PairMedian
@@ -30,6 +31,7 @@ BACKEND = Backend(
     moments,
     {
         LogSum: sums.log_sum,
+        FieldSlope: field_slope,
         CSDivergence: cauchy_schwarz,
         SharedFields: sums.shared_fields,
         MEE: mee.loss,

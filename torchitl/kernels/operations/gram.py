@@ -1,5 +1,6 @@
 """The dense kernel matrix, for the measures that need its spectrum."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -9,9 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 from torchitl._core.devices import is_tracing, is_transformed, widest_float
 from torchitl._core.order import robust_centre
+from torchitl.kernels.by_rows import Run, by_rows, can_go_by_rows
 from torchitl.kernels.engine import Operation
 from torchitl.kernels.interface import Backend, Result, Wanted
 from torchitl.kernels.pairs import Width
+from torchitl.kernels.torch.tiled import row_tiles
 
 # The matrix product is off by 1e-16 |z|², which is kept below the result's own rounding.
 _MAX_NORM_FOR_PRODUCT = {torch.float32: 1e5, torch.float64: 1e3}
@@ -37,6 +40,8 @@ def gram_matrix(x: Tensor, sigma: Width, result: torch.dtype) -> Tensor:
     if (found := _pair_exponents(Exponents(wide, sigma), optional=True)) is not None:
         return (2 * found).exp_()
     scale = math.sqrt(math.log2(math.e) / 2) / sigma
+    if is_transformed() and can_go_by_rows() and x.numel() * x.shape[-2] > _MAX_DIFFERENCES:
+        return (2 * by_rows(_pair_exponents, Exponents(wide, sigma), _runs)).exp()
     if wide.dtype != torch.float64 or is_transformed() or is_tracing():
         return _exponents(wide, wide, scale).exp2()
     z = (wide - robust_centre(wide)) * scale
@@ -59,6 +64,17 @@ def gram_matrix(x: Tensor, sigma: Width, result: torch.dtype) -> Tensor:
         )
         exponents = exponents.index_copy(-2, rows, exact).index_copy(-1, rows, exact.mT)
     return exponents.exp2_()
+
+
+def _runs(whole: Exponents) -> list[Run]:
+    """Each has about as many differences as the matrix has elements."""
+
+    def of_rows(rows: slice, each: Exponents) -> Tensor:
+        return _exponents(each.x[..., rows, :], each.x, 0.5 / each.sigma)
+
+    count, dimensions = whole.x.shape[-2:]
+    runs = row_tiles(whole.x, whole.x.numel(), least=1 + count // dimensions)
+    return [(rows, functools.partial(of_rows, rows)) for rows in runs]
 
 
 def _exponents(rows: Tensor, columns: Tensor, scale: Width) -> Tensor:

@@ -6,7 +6,7 @@ arrays alike.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,16 @@ class LogSum(NamedTuple):
     def moves_columns(self, wanted: Wanted) -> bool:
         """Whether a gradient by the columns' positions is needed, apart from that by the rows'."""
         return "y" in wanted or ("x" in wanted and self.y is None and self.per_row)
+
+
+class FieldSlope(NamedTuple):
+    """The derivative of a `LogSum` per row along a direction, (..., N).
+
+    Its pullback, to the arguments of the sum, is that sum's second derivative.
+    """
+
+    field: LogSum
+    along: Mapping[str, Values]  # the change of some of the sum's tensors, by their names
 
 
 def from_moments(

@@ -1,5 +1,6 @@
 """The first moment as a differentiable quantity of its own: the gradient of the field."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torchitl._core.autograd import vjp
 from torchitl._core.devices import can_read, widest_float
 from torchitl._core.inputs import with_batch
 from torchitl.kernels.backends import use_backend
+from torchitl.kernels.by_rows import Run, by_rows, can_go_by_rows
 from torchitl.kernels.engine import Operation
 from torchitl.kernels.interface import Backend, Result, Wanted
 from torchitl.kernels.operations.broadcast import against_shared, has_other_batch, width_for
@@ -64,8 +66,19 @@ class Pull(NamedTuple):
         return (first * scale[..., None] / (-count * sigma)).to(x.dtype)
 
 
-def _reference(pull: Pull, rows: slice | None = None) -> Tensor:
-    return pull.from_moments(tiled.differentiable_moments(pull.pairs(), _NEED, rows))
+def _reference(pull: Pull) -> Tensor:
+    if not can_go_by_rows() or tiled.fits_one_tile(pull.x, pull.y):
+        return _value(tiled.differentiable_moments, pull)
+    return by_rows(_pull, pull, _runs)
+
+
+def _value(moments: Any, pull: Pull) -> Tensor:
+    return pull.from_moments(moments(pull.pairs(), _NEED))
+
+
+def _runs(pull: Pull) -> list[Run]:
+    runs = tiled.differentiable_runs(pull.pairs(), products=False)
+    return [(rows, functools.partial(_value, moments)) for rows, moments in runs]
 
 
 def _with_pullback(pull: Pull, wanted: Wanted, backend: Backend) -> Result:
@@ -80,11 +93,9 @@ def _with_pullback(pull: Pull, wanted: Wanted, backend: Backend) -> Result:
             if all(each.isfinite().all() for each in gradients.values()):
                 return gradients
         totals: dict[str, Any] = dict.fromkeys(wanted, 0)
-        for rows in tiled.row_tiles(pull.x, pull.columns().numel()):  # for linear memory
-            _, of_rows = vjp(lambda pull, rows=rows: _reference(pull, rows), pull, wanted)  # type: ignore[misc]
-            totals = {
-                name: totals[name] + part for name, part in of_rows(grad[..., rows, :]).items()
-            }
+        for rows, value in _runs(pull):  # for linear memory
+            parts = vjp(value, pull, wanted)[1](grad[..., rows, :])
+            totals = {name: totals[name] + part for name, part in parts.items()}
         return totals
 
     return pull.from_moments(backend.moments(pull.pairs(), _NEED)), pullback

@@ -8,19 +8,22 @@ A logarithm that may be huge is returned in float64, as its rounding would show 
 whatever is made of it.
 """
 
+import functools
 import math
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchitl._core.devices import can_read, widest_float
+from torchitl.kernels.by_rows import Run, by_rows, can_go_by_rows
 from torchitl.kernels.engine import Operation
 from torchitl.kernels.means import log_mean_exp
 from torchitl.kernels.operations.broadcast import against_shared, has_other_batch, width_for
-from torchitl.kernels.operations.log_sum import LogSum, from_moments
-from torchitl.kernels.pairs import Width
-from torchitl.kernels.torch.tiled import differentiable_moments
+from torchitl.kernels.operations.log_sum import FieldSlope, LogSum, from_moments
+from torchitl.kernels.pairs import Pairs, Width
+from torchitl.kernels.torch import tiled
 
 NEAR_ONE = -0.02  # a logarithm of which float32 still holds five digits
 
@@ -71,6 +74,26 @@ def log_kernel_field(
     )
 
 
+def _reference(log_sum: LogSum) -> Tensor:
+    x, y, _, row_weights, column_weights, per_row, _ = log_sum
+    if not can_go_by_rows() or tiled.fits_one_tile(x, y):
+        return _value(tiled.differentiable_moments, log_sum)
+    if per_row:
+        return by_rows(_log_sum, log_sum, _runs, slope=FieldSlope)
+    weights = row_weights if y is None else column_weights
+    field = log_sum._replace(row_weights=None, column_weights=weights, per_row=True)
+    return log_mean_exp(_reference(field), row_weights).to(_empty_result(log_sum).dtype)
+
+
+def _value(moments: Any, log_sum: LogSum) -> Tensor:
+    return from_moments(log_sum, (), moments)[0]
+
+
+def _runs(field: LogSum) -> list[Run]:
+    runs = tiled.differentiable_runs(Pairs(field.x, field.y, field.sigma), products=True)
+    return [(rows, functools.partial(_value, moments)) for rows, moments in runs]
+
+
 def _empty_result(log_sum: LogSum) -> Tensor:
     x = log_sum.x
     dtype = widest_float(x.device) if log_sum.may_underflow() else x.dtype
@@ -79,7 +102,7 @@ def _empty_result(log_sum: LogSum) -> Tensor:
 
 _log_sum = Operation(
     LogSum,
-    reference=lambda log_sum: from_moments(log_sum, (), differentiable_moments)[0],
+    reference=_reference,
     result=_empty_result,
     portable=lambda log_sum, wanted, backend: from_moments(log_sum, wanted, backend.moments),
     per_set=lambda log_sum: not log_sum.per_row,

@@ -3,7 +3,9 @@
 `differentiable_moments` is also the reference that `torch.func` and second derivatives go through.
 """
 
+import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -39,20 +41,41 @@ def _differences(pairs: Pairs, need: Need) -> Differences:
     return Differences(pairs, in_logs=need.logs or pairs.offsets is not None)
 
 
-def differentiable_moments(pairs: Pairs, need: Need, rows: slice | None = None) -> Moments:
-    """The moments of all rows or one run, in operations that every autograd mode can follow."""
-    geometry = _differences(pairs, need)
-    if rows is None:
-        return _sum_tiles(pairs, need, geometry)
-    return _as_moments(pairs, need, _sum_tile(pairs, need, geometry, rows))
+def differentiable_moments(pairs: Pairs, need: Need) -> Moments:
+    """The moments in operations that every autograd mode can follow."""
+    return _sum_tiles(pairs, need, _differences(pairs, need))
 
 
-def row_tiles(x: Tensor, elements_per_row: int) -> list[slice]:
+def differentiable_runs(
+    pairs: Pairs, *, products: bool
+) -> list[tuple[slice, Callable[[Pairs, Need], Moments]]]:
+    """Runs of rows, each with its own `differentiable_moments`.
+
+    `products` allows matrix products where they are exact, which suits only the zeroth moment.
+    """
+    exact = Products.if_it_pays(pairs) if products else None
+    if exact is None:
+        runs = row_tiles(pairs.x, (pairs.x if pairs.y is None else pairs.y).numel())
+    else:  # each run prepares all columns again, which must stay a small part of it
+        runs = row_tiles(pairs.x, exact.elements_per_row, least=thresholds.MATMUL_MIN_ROWS)
+
+    def of_run(rows: slice, pairs: Pairs, need: Need) -> Moments:
+        geometry = _differences(pairs, need) if exact is None else Products(pairs, exact.dtypes[0])
+        return _as_moments(pairs, need, _sum_tile(pairs, need, geometry, rows))
+
+    return [(rows, functools.partial(of_run, rows)) for rows in runs]
+
+
+def fits_one_tile(x: Tensor, y: Tensor | None) -> bool:
+    return len(row_tiles(x, (x if y is None else y).numel())) <= 1
+
+
+def row_tiles(x: Tensor, elements_per_row: int, least: int = 1) -> list[slice]:
     """Runs of rows whose temporaries have a bounded size. A compiler gets one run, to fuse."""
     count = x.shape[-2]
     if torch.compiler.is_compiling():
         return [slice(0, count)]
-    step = max(1, thresholds.TILE_ELEMENTS[device_kind(x)] // max(1, elements_per_row))
+    step = max(least, thresholds.TILE_ELEMENTS[device_kind(x)] // max(1, elements_per_row))
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 

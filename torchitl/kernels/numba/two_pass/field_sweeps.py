@@ -46,20 +46,22 @@ def add_fields(
     scratch = aligned_zeros((2, size // lanes, ROWS, lanes), x)
     kernels = aligned_zeros((3, size // lanes, ROWS, lanes), x)
     for s in range(len(x)):
-        points, parts, nan_or_zero = _pack(x, y, sigma_x, sigma_y, s, joint or cross)
+        points, parts, nan_or_zero = pack_both(x, y, sigma_x, sigma_y, s, joint or cross)
         for tile in range(len(tiles)):
             start, end = columns_of(tiles, tile, size // lanes, points[1])
             for i in rows_of(tiles, tile, size, x.shape[1]):
                 at = place_of(i, lanes, start, end, not cross)
                 for v in range(1 + joint):
                     squared = kept[s, v, i // ROWS, at[2] :] if kept.size else scratch[v]
-                    _measure(points, v, cross, parts[v], stretched[v], y.shape[1], at, squared)
+                    measure_distances(
+                        points, v, cross, parts[v], stretched[v], y.shape[1], at, squared
+                    )
                     _exponentiate(squared, strips.rate_of(parts[v], stretched[v]), at, v, kernels)
                 for slot in range(sums.shape[1]):
                     field, channel = divmod(slot, channels)
-                    _add_to_rows(kernels[field], weights[s, channel], at, sums[s, slot])
+                    add_to_rows(kernels[field], weights[s, channel], at, sums[s, slot])
                     if not cross:
-                        _add_to_columns(kernels[field], weights[s, channel], at, sums[s, slot])
+                        add_to_columns(kernels[field], weights[s, channel], at, sums[s, slot])
         for slot in range(sums.shape[1]):
             for i in range(sums.shape[2]):
                 sums[s, slot, i] += nan_or_zero
@@ -100,7 +102,7 @@ def add_gradients(
         packed_zeros(size, slots_y * joint, lanes, x),
     )
     for s in range(len(x)):
-        points, parts, nan_or_zero = _pack(x, y, sigma_x, sigma_y, s, joint or cross)
+        points, parts, nan_or_zero = pack_both(x, y, sigma_x, sigma_y, s, joint or cross)
         totals = (
             packed_zeros(x.shape[1], slots_x, lanes, sigma_x),
             packed_zeros(y.shape[1], slots_y, lanes, sigma_x),
@@ -112,19 +114,21 @@ def add_gradients(
                 for v in range(1 + joint):
                     squared = kept[s, v, i // ROWS, at[2] :] if kept.size else scratch[v]
                     if not kept.size:
-                        _measure(points, v, cross, parts[v], stretched[v], y.shape[1], at, squared)
+                        measure_distances(
+                            points, v, cross, parts[v], stretched[v], y.shape[1], at, squared
+                        )
                     _exponentiate(squared, strips.rate_of(parts[v], stretched[v]), at, v, kernels)
                 for slot in range(by_fields.shape[1] if by_weights.size else 0):
                     field, channel = divmod(slot, channels)
-                    _add_to_columns(kernels[field], by_fields[s, slot], at, by_weights[s, channel])
+                    add_to_columns(kernels[field], by_fields[s, slot], at, by_weights[s, channel])
                     if not cross:
-                        _add_to_rows(kernels[field], by_fields[s, slot], at, by_weights[s, channel])
+                        add_to_rows(kernels[field], by_fields[s, slot], at, by_weights[s, channel])
                 _weigh(kernels, weights, by_fields, s, cross, at)
                 for v in range(1 + joint):
                     rows, columns, terms = points[v], points[v + cross], kernels[v]
                     if second.size:
                         squared = kept[s, v, i // ROWS, at[2] :] if kept.size else scratch[v]
-                        _add_radial(terms, squared, at, totals[v])
+                        add_radial(terms, squared, at, totals[v])
                     if firsts[v].size and firsts[v + cross].size:
                         _add_first(rows, columns, at, terms, totals[v], mirrors[v], start)
                     elif firsts[v].size:
@@ -142,7 +146,7 @@ def add_gradients(
 
 
 @jit_helper
-def _pack(
+def pack_both(
     x: Array, y: Array, sigma_x: Array, sigma_y: Array, s: int, distinct: bool
 ) -> tuple[Both, Both, float]:
     parts = split_scale(sigma_x, s, x.shape[2]), split_scale(sigma_y, s, y.shape[2])
@@ -155,7 +159,7 @@ def _pack(
 
 
 @jit_helper
-def _measure(
+def measure_distances(
     points: Both,
     v: int,
     cross: bool,
@@ -182,7 +186,7 @@ def _exponentiate(squared: Array, rate: float, at: Place, v: int, kernels: Array
 
 
 @jit_helper
-def _add_to_rows(strip: Array, values: Array, at: Place, sums: Array) -> None:
+def add_to_rows(strip: Array, values: Array, at: Place, sums: Array) -> None:
     """Add the strip times the columns' values."""
     block, lane, first, end = at
     lanes, total = lanes_of(strip), full_block(strip, 0)
@@ -192,7 +196,7 @@ def _add_to_rows(strip: Array, values: Array, at: Place, sums: Array) -> None:
 
 
 @jit_helper
-def _add_to_columns(strip: Array, values: Array, at: Place, sums: Array) -> None:
+def add_to_columns(strip: Array, values: Array, at: Place, sums: Array) -> None:
     """Add the strip's transpose times the rows' values."""
     block, lane, first, end = at
     lanes = lanes_of(strip)
@@ -242,7 +246,7 @@ def _add_first(
 
 
 @jit_helper
-def _add_radial(terms: Array, squared: Array, at: Place, totals: Array) -> None:
+def add_radial(terms: Array, squared: Array, at: Place, totals: Array) -> None:
     total = full_block(terms, 0)
     for j in range(at[3] - at[2]):
         distances = strips.finite(load_block(squared, (j, 0, 0)))

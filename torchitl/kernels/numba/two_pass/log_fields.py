@@ -15,7 +15,7 @@ from torchitl.kernels.numba.series.series import series_pays
 from torchitl.kernels.numba.two_pass.fields import Fields
 
 # No shift is taken, so a sum must stay above this, by bytes per number.
-_LEAST_SUM = {4: LEAST_MEAN_TERM[4], 8: math.exp(-600)}
+LEAST_SUM = {4: LEAST_MEAN_TERM[4], 8: math.exp(-600)}
 
 
 class TwoPass(NamedTuple):
@@ -50,7 +50,7 @@ class TwoPass(NamedTuple):
             sums = fields = path.forward(leave_one_out)
             if row_weights is not None:
                 sums = (fields * row_weights).sum(-1, keepdims=True)
-            too_small = np.count_nonzero(sums < _LEAST_SUM[path.x.itemsize])
+            too_small = np.count_nonzero(sums < LEAST_SUM[path.x.itemsize])
             if not too_small:
                 break
             # The direct path would redo only those rows, but it takes a pass for each field.
