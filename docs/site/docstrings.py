@@ -15,7 +15,9 @@ _REFERENCES = Path(__file__).parents[1] / "references.md"
 _FORMULA = re.compile(r"^(\S.*\n\n)((?:    (?!>>>).*\n)+)", re.MULTILINE)
 # Code, examples and bold text are matched first, so that only the signs outside them are escaped.
 _MARKUP = re.compile(r"(`[^`]*`|^ *>>>.*(?:\n.+)*|\*\*)|([*|])", re.MULTILINE)
-_SCRIPT = re.compile(r"([_^])(?:([^\W_⁰¹²³⁴]+)|\(([^()]*)\))")  # x_ij, p^α or p^(1-α)
+# x_ij, p^α, Σ_{i≠j} or p^(1 - α), but not the underscores of a name such as out_of_reach.
+_SCRIPT = re.compile(r"([_^])(?:([a-zα-ωA-Z0-9]{1,2})(?![a-z_])|[({]((?:[^(){}]|\(.*?\))*)[)}])")
+_PAGE = re.compile(r"`?docs/([\w-]+)\.md`?")
 # Where modules share a name, the first of these has it.
 _MODULES = ["", "functional.", "bandwidth.", "estimators.", "metrics.", "lightning.", "plot."]
 
@@ -35,7 +37,7 @@ def _as_rst(app: Sphinx, kind: str, name: str, member: Any, options: Any, lines:
             parts[index] = f".. raw:: html\n\n    <div class='formula'>{_typeset(part)}</div>\n"
         else:
             parts[index] = _MARKUP.sub(lambda match: match[1] or "\\" + match[2], part)
-    lines[:] = "".join(parts).split("\n")
+    lines[:] = _PAGE.sub(r":doc:`/docs/\1`", "".join(parts)).split("\n")
 
 
 def _typeset(formula: str) -> str:

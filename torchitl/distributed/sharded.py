@@ -25,7 +25,7 @@ from torchitl.kernels import Width, log_mean_kernel
 def quadratic_entropy(x: Tensor, sigma: Sigma) -> Tensor:
     """`functional.quadratic_entropy` of the global batch. Each rank sums only its own rows.
 
-        H2 = -log Σ_ranks Σ_(i in rank) Σ_j G(x_i - x_j; 2σ²) / N²
+        H2 = -log Σ_{ranks} Σ_(i in rank) Σ_j G(x_i - x_j; 2σ²) / N²
 
     Args:
         x: This rank's samples, (n,), (n, d) or (..., n, d). n may be 0.
