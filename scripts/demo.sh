@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Set up, then fit the Mauna Loa CO2 record with four losses under three kinds of label noise.
+# Set up, then train with MEE and the usual losses on a stereo pair and on the Mauna Loa CO2 record.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 scripts/setup.sh examples
-exec .venv/bin/python examples/co2.py "$@"
+.venv/bin/python examples/stereo.py
+.venv/bin/python examples/co2.py
