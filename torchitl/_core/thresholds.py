@@ -23,8 +23,11 @@ CROWDED_POINTS_PER_GAP = 8
 SKIP_TILES_MIN_PAIRS = 2**27
 # That takes at least this fraction of the pairs to be out of each other's reach.
 SKIP_TILES_MIN_FRACTION = 0.6
-# In the log domain and up to two dimensions, it pays from so many times fewer.
+# Up to two dimensions it pays from so many times fewer, and so many in the log domain.
+PLANE_ADVANTAGE = 16
 LOG_DOMAIN_ADVANTAGE = 32
+# From this many in one box, points that lie far from the other set take the series too.
+DISTANT_MIN_POINTS = 512
 
 # The two-pass path keeps its distances for the backward pass from this dimension on, and up to
 # this many pairs, which bounds its memory.

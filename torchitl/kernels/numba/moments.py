@@ -16,6 +16,7 @@ from torchitl.kernels.numba.direct.log_domain import (
     sum_rows_again,
 )
 from torchitl.kernels.numba.direct.sums import direct_sums
+from torchitl.kernels.numba.series.distant import add_distant_columns, sum_distant_rows
 from torchitl.kernels.numba.series.series import (
     NANOSECONDS_PER_POINT,
     crowded_points,
@@ -60,8 +61,9 @@ def array_moments(job: Job, need: Need) -> tuple[Sums, Array | None]:
         plain = job.offsets == 0
         if plain.any():
             _sum_fast(job._replace(weights=job.weights_where(plain), offsets=None), sums, need)
-        if not plain.all():
-            add_offset_columns(job, ~plain, sums, need.order)
+        left = add_distant_columns(job, ~plain, sums, need.order, array_moments)
+        if left.any():
+            add_offset_columns(job, left, sums, need.order)
         return sums, None
     if not need.logs and job.x.shape[2] > 2:
         direct_sums(job, sums)
@@ -73,7 +75,11 @@ def array_moments(job: Job, need: Need) -> tuple[Sums, Array | None]:
     too_small = (margins if need.rows else margins.sum(axis=1, keepdims=True)) < 0
     if not np.count_nonzero(too_small):
         return sums, None
-    return sums, sum_rows_again(job, np.broadcast_to(too_small, margins.shape), sums, need.order)
+    shifts, chosen = np.zeros(margins.shape), np.broadcast_to(too_small, margins.shape)
+    left = sum_distant_rows(job, chosen, sums, shifts, need.order, array_moments)
+    if left.any():
+        sum_rows_again(job, left, sums, shifts, need.order)
+    return sums, shifts
 
 
 def _sum_fast(job: Job, sums: Sums, need: Need) -> Array | float:
@@ -137,11 +143,10 @@ def _sum_scattered(job: Job, sums: Sums, need: Need) -> Array | float:
             for whole, some in zip(sums, found, strict=True):
                 whole[:, at] += some
 
-    crowd = _part(job, rows, columns)
-    add(crowd._replace(y=None) if job.y is None else crowd, rows, by_series=True)
-    add(_part(job, rows, ~columns), rows, by_series=False)
-    own = np.flatnonzero(~rows)[None] if job.leave_one_out else None
-    add(job._replace(x=job.x.compress(~rows, 1), y=job.columns, skip=own), ~rows, by_series=False)
+    for some, others, by_series in (rows, columns, True), (~rows, ~columns, False):
+        within = _part(job, some, others)
+        add(within._replace(y=None) if job.y is None else within, some, by_series)
+        add(_part(job, some, ~others)._replace(leave_one_out=False), some, by_series=False)
     return floors if need.logs else 0.0
 
 

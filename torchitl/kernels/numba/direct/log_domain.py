@@ -15,8 +15,8 @@ from torchitl.kernels.numba.direct.sums import direct_sums
 LEAST_MEAN_TERM = {4: math.exp(-20), 8: math.exp(-36)}
 
 
-def sum_rows_again(job: Job, chosen: Array, sums: Sums, order: int) -> Array:
-    """Replace the chosen rows' sums by ones relative to their largest term. Return the shifts."""
+def sum_rows_again(job: Job, chosen: Array, sums: Sums, shifts: Array, order: int) -> None:
+    """Replace the chosen rows' sums by ones relative to their largest term, and their shifts."""
     sets, rows = _indices(chosen)
     some = of_sets(job, sets[:, 0])
     some = some._replace(
@@ -25,11 +25,10 @@ def sum_rows_again(job: Job, chosen: Array, sums: Sums, order: int) -> Array:
         shifts=np.empty(rows.shape),
         skip=rows if job.leave_one_out else None,
     )
-    again, shifts = Sums.zeros(some, order), np.zeros(chosen.shape)
+    again = Sums.zeros(some, order)
     direct_sums(some, again)
     for whole, part in zip((*sums, shifts), (*again, some.shifts), strict=True):
         whole[sets, rows] = part
-    return shifts
 
 
 def add_offset_columns(job: Job, chosen: Array, sums: Sums, order: int) -> None:

@@ -21,7 +21,8 @@ def direct_sums(job: Job, sums: Sums) -> None:
     extent, in_logs = job.extent, job.shifts is not None or job.offsets is not None
     # In the log domain, a row on a line or plane feels only the few tiles nearest to it.
     few_partners = in_logs and extent.dimensions <= 2
-    pairs = extent.rows * extent.columns * (thresholds.LOG_DOMAIN_ADVANTAGE if few_partners else 1)
+    advantage = thresholds.LOG_DOMAIN_ADVANTAGE if in_logs else thresholds.PLANE_ADVANTAGE
+    pairs = extent.rows * extent.columns * (advantage if extent.dimensions <= 2 else 1)
     if pairs < thresholds.SKIP_TILES_MIN_PAIRS:
         _sum_tiles(job, extent, sums, ordered=False)
     else:
