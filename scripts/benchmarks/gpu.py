@@ -1,6 +1,6 @@
-"""Check torchitl on a CUDA card, and time value and gradient beside the peers, as Markdown.
+"""Time value and gradient on an NVIDIA card beside the peers, as Markdown.
 
-python scripts/benchmarks/gpu.py [verdict] [modules] [mee] [entropy] [exponentials] [narrow]
+python scripts/benchmarks/gpu.py [mee] [entropy] [exponentials] [narrow]
 
 With --dry-run it runs its code on tiny CPU tensors instead, under TRITON_INTERPRET=1, and prints
 no figure.
@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 import cells
-import snippets
 import torch
 import triton
 import triton.language as tl
@@ -51,43 +50,6 @@ def _step(loss: Callable[..., Tensor], leaf: Tensor, *others: Tensor) -> Tensor:
 class Benchmark:
     def __init__(self, dry_run: bool) -> None:
         self.dry_run, self.device = dry_run, "cpu" if dry_run else "cuda"
-
-    def verdict(self) -> None:
-        """Each module at its defaults, against the torch back end in float64 on the CPU."""
-        worst = 0.0
-        for module, _, sets in self._some(
-            [*snippets.MODULES.values(), (torchitl.MEELoss, None, 2)]
-        ):
-            x = torch.randn(9 if self.dry_run else 301, 48)
-            results = []
-            for backend, like in ("triton", x.to(self.device)), ("torch", x.double()):
-                leaf = like.clone().requires_grad_()
-                with torchitl.use_backend(backend):
-                    value = module()(*[leaf, like**2][:sets])
-                results.append([value, *torch.autograd.grad(value, leaf)])
-            for found, expected in zip(*results, strict=True):
-                error = (found.cpu() - expected).norm() / expected.norm()
-                worst = max(worst, error.nan_to_num(1).item())
-        verdict = "right" if worst < 1e-5 else "WRONG"
-        print(f"\nVerdict: {verdict}; the largest relative error is {worst:.0e}.")
-        if worst >= 1e-5:
-            raise SystemExit(1)
-
-    def modules(self) -> None:
-        """At their default width, beside the snippet with the median rule."""
-        print_header("module", "N", "d", "triton, ms", "torch", "snippet", "speed-up")
-        shapes = [(32, 48), (256, 384), (2048, 48)]
-        for name, shape in self._some(
-            [(name, each) for name in snippets.MODULES for each in shapes]
-        ):
-            module, snippet, sets = snippets.MODULES[name]
-            x = torch.randn((9, 2) if self.dry_run else shape, device=self.device)
-            inputs = [x.requires_grad_(), x.detach() + torch.randn_like(x)][:sets]
-            seconds = self._race(
-                partial(_step, module(), *inputs), {"snippet": partial(_step, snippet, *inputs)}
-            )
-            ratio = seconds["snippet"] / seconds["triton"]
-            self._print([name, *shape], [*map(milliseconds, seconds.values()), f"{ratio:.1f}"])
 
     def entropy(self) -> None:
         """The target is over dense torch at N = 256, and otherwise over the best peer."""
@@ -175,7 +137,7 @@ class Benchmark:
 
 
 def main() -> None:
-    tables = ["verdict", "modules", "mee", "entropy", "exponentials", "narrow"]
+    tables = ["mee", "entropy", "exponentials", "narrow"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=tables, help=f"any of {tables}")
     parser.add_argument("--dry-run", action="store_true")

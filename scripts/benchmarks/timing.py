@@ -35,8 +35,8 @@ def _seconds_per_call(run: Callable[[], object], repeats: int) -> float:
 
 
 def _wait_for_device() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
 
 
 def print_row(cells: Iterable[object]) -> None:

@@ -115,6 +115,15 @@ def test_the_default_width_in_torch(captured, launches, waits):
     assert counts.waits == waits
 
 
+def test_linear_cka_takes_no_product_in_tf32():
+    torch.set_float32_matmul_precision("high")
+    try:
+        counts = count(lambda: functional.cka(meta(200, 64), meta(200, 64)))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert {size for name, size, _ in counts.launches if name == "mm"} == {8 * 64 * (400 + 64)}
+
+
 @pytest.mark.parametrize("float64", [True, False])
 @pytest.mark.parametrize(("size", "most"), [(256, 4), (1024, 4), (12_000, 0.3)])
 def test_cost_of_mee_in_torch(size, most, float64):

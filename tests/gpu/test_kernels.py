@@ -187,7 +187,7 @@ def test_the_default_width(monkeypatch, shape, weighted, tied, backend):
 def test_products_at_the_edge_of_their_range():
     """Points on a line, as far out as products are trusted, give the largest products."""
     x = torch.linspace(-1, 1, 131)[:, None] * torch.randn(100).sign()
-    _assert_right("potential_field", x=x, sigma=10 / (2 * math.sqrt(8)))
+    _assert_right("renyi_entropy", x=x, alpha=1, sigma=10 / (2 * math.sqrt(8)))
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -240,6 +240,14 @@ def test_mee_along_any_axis(output_dim):
 
 def test_an_empty_batch():
     assert functional.quadratic_entropy(torch.randn(0, 5, 2, device=DEVICE), 1.0).shape == (0,)
+
+
+def test_an_operator_gives_each_gradient_its_own_storage():
+    x, y = (torch.randn(7, 3, device=DEVICE) for _ in range(2))
+    layout = "('tensor','tensor','float',None,None,)"
+    arguments = "CSDivergence", "triton", layout, [x, y], torch.ones(1).double(), [1, 1]
+    for each in torch.ops.torchitl.value(*arguments):
+        assert each.untyped_storage().nbytes() == each.nbytes
 
 
 def test_under_torch_compile():

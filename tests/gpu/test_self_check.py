@@ -1,5 +1,6 @@
 """Under "auto" a Triton path must prove itself. Faults are planted in its launches."""
 
+import contextlib
 import math
 import warnings
 
@@ -89,6 +90,8 @@ def test_a_wrong_kernel_gives_way_with_one_warning(monkeypatch, kernel, result, 
     )
     x = torch.randn(41, PATHS[path].dimensions[-1], device=DEVICE)
     with PATHS[path].forced():
+        with contextlib.suppress(RuntimeError), torch.no_grad():
+            step(x)  # as in a validation before training, which must not vouch for gradients
         with pytest.raises(RuntimeError, match="is off by"):
             _run(step, x, "triton")
         with pytest.warns(backends.BackendWarning, match="is off by") as caught:
@@ -113,6 +116,29 @@ def test_a_kernel_that_cannot_run_gives_way(monkeypatch, fault):
     x = torch.randn(41, 3, device=DEVICE)
     with pytest.warns(backends.BackendWarning, match="shared memory|C compiler|off by nan"):
         assert_near(_run(_entropy, x, "auto"), _run(_entropy, x, "torch").double(), 1e-5)
+
+
+def test_a_wrong_transposed_pass_is_noticed(monkeypatch):
+    _after_each_launch(
+        monkeypatch,
+        lambda name, found: (
+            name == "_moments_by_differences"
+            and not found["terms"].is_contiguous()
+            and found["first"].mul_(1.01)
+        ),
+    )
+    x = torch.randn(41, 3, device=DEVICE)
+    with (
+        PATHS["triton-whole-differences"].forced(),
+        pytest.raises(RuntimeError, match="transposed"),
+    ):
+        _run(lambda x: functional.cross_information_potential(x, x**2, 1.0), x, "triton")
+
+
+def test_the_case_stays_small_in_many_dimensions():
+    x = torch.empty(1, 3 * 512 * 512 + 7)
+    points, width = self_check.points_and_width(x, x)
+    assert points.shape[-1] == width.shape[-1] == 519
 
 
 def test_the_check_runs_once_and_draws_no_random_number(monkeypatch):

@@ -129,3 +129,12 @@ def test_a_small_job_on_the_host_equals_that_on_the_device(monkeypatch, name, we
         with use_backend("torch"):
             results.append(value_and_gradients(measure, {"x": x}))
     torch.testing.assert_close(*results)
+
+
+def test_matrix_information_of_order_two_keeps_its_digits_under_a_wide_kernel():
+    x = 0.01 * torch.randn(50, 3, dtype=torch.float64)
+    expected = dense.matrix_mutual_information(x, x**2 + x, 1.0, alpha=2)
+    with PATHS["torch-whole-differences"].forced():
+        x = x.to(DEVICE, torch.float32)
+        found = functional.matrix_mutual_information(x, x**2 + x, 1.0, alpha=2)
+    assert found.item() == pytest.approx(expected.item(), rel=1e-2)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchitl._core.private import is_tracing, is_transformed
+from torchitl._core.private import constant_to_compiler, is_tracing, is_transformed
 
 _HAVE_FLOAT64 = ("cpu", "cuda")
 # Elsewhere a wait may cost far more: under XLA it cuts the graph.
@@ -27,6 +27,13 @@ def is_modern_nvidia(device: torch.device) -> bool:
 def widest_float(device: torch.device) -> torch.dtype:
     """float64 on the devices that are sure to have it."""
     return torch.float64 if device.type in _HAVE_FLOAT64 else torch.float32
+
+
+@constant_to_compiler
+def products_are_rounded() -> bool:
+    """Whether torch may take float32 matrix products in TF32 or bfloat16."""
+    settings = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    return any(each.fp32_precision not in ("ieee", "none") for each in settings)
 
 
 def without_autocast(factor: Tensor) -> contextlib.AbstractContextManager[object]:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torchitl._core.devices import widest_float, without_autocast
+from torchitl._core.devices import products_are_rounded, widest_float, without_autocast
 from torchitl._core.inputs import as_alpha, as_points, batch_shape, check_flag, result_dtype
 from torchitl._core.order import robust_centre
 from torchitl._core.weights import as_weights
@@ -52,8 +52,8 @@ def cka(
     if sigma is None and sigma_y is not None:
         raise ValueError(f"the linear kernel has no width, but got sigma_y={sigma_y!r} alone")
     pair = two_variables(x, y, 1.0 if sigma is None else sigma, sigma_y, weights)
-    if sigma is not None or unbiased or weights is not None:
-        # These take differences of nearly equal terms, and then divide by one.
+    if sigma is not None or unbiased or weights is not None or products_are_rounded():
+        # The first three take differences of nearly equal terms, and then divide by one.
         pair = [each.worked_in(widest_float(x.device)) for each in pair]
     weights = weights_of_enough(pair[0], "x", least=4) if unbiased else pair[0].weights
     if sigma is None:

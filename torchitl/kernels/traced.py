@@ -80,7 +80,9 @@ def _like(template: Tensor, values: Tensor | None) -> Tensor:
     """Exactly as the tracer was promised."""
     if values is None:
         return template.new_zeros(template.shape)
-    return values.to(template.dtype).reshape(template.shape).contiguous()
+    values = values.to(template.dtype).reshape(template.shape).contiguous()
+    # Part of a buffer may be misaligned, and shares its storage with another result.
+    return values if values.nbytes == values.untyped_storage().nbytes() else values.clone()
 
 
 def _value(

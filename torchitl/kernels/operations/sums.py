@@ -13,10 +13,9 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from torchitl._core.devices import can_read, widest_float
+from torchitl._core.devices import can_read, device_kind, widest_float
 from torchitl.kernels.by_rows import Run, by_rows, can_go_by_rows
 from torchitl.kernels.engine import Operation
 from torchitl.kernels.means import log_mean_exp
@@ -48,14 +47,17 @@ def log_mean_kernel(
 def log_mean_kernel_near_one(x: Tensor, sigma: Width) -> Tensor:
     """`log_mean_kernel` of a set with itself, for measures that vanish as the kernel widens.
 
-    float32 holds it to 1e-7, however near 0 it is. Where that can be seen, float64 takes over.
+    float32 holds it to 1e-7, however near 0 it is. There float64 takes over, and on a device it
+    always does, as looking would mean waiting.
     """
-    value = log_mean_kernel(x, None, sigma)
-    readable = x.dtype == torch.float32 and can_read(value)
-    if readable and np.count_nonzero(value.numpy(force=True) > NEAR_ONE):
-        wide = sigma.double() if isinstance(sigma, Tensor) else sigma
-        return log_mean_kernel(x.double(), None, wide).float()
-    return value
+    can_widen = x.dtype != widest_float(x.device)
+    if not (can_widen and device_kind(x) == "gpu"):
+        value = log_mean_kernel(x, None, sigma)
+        readable = can_widen and can_read(value)
+        if not (readable and np.count_nonzero(value.numpy(force=True) > NEAR_ONE)):
+            return value
+    wide = sigma.double() if isinstance(sigma, Tensor) else sigma
+    return log_mean_kernel(x.double(), None, wide).float()
 
 
 def log_kernel_field(

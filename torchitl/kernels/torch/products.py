@@ -11,7 +11,13 @@ import torch
 from torch import Tensor
 
 from torchitl._core import thresholds
-from torchitl._core.devices import can_synchronise, device_kind, widest_float, without_autocast
+from torchitl._core.devices import (
+    can_synchronise,
+    device_kind,
+    products_are_rounded,
+    widest_float,
+    without_autocast,
+)
 from torchitl.kernels.pairs import Pairs
 from torchitl.kernels.torch.differences import Differences
 
@@ -123,7 +129,5 @@ def _extended(z: Tensor) -> Tensor:
 
 def _precisions(x: Tensor) -> list[torch.dtype]:
     """The dtypes in which products may be taken, the quickest first."""
-    settings = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    in_full = all(each.fp32_precision in ("ieee", "none") for each in settings)
-    found = [torch.float32] if x.dtype == torch.float32 and in_full else []
+    found = [torch.float32] if x.dtype == torch.float32 and not products_are_rounded() else []
     return [*found, torch.float64] if widest_float(x.device) == torch.float64 else found

@@ -27,7 +27,8 @@ def entropy(arguments: QuadraticEntropy, wanted: Wanted) -> Result | None:
     def case() -> QuadraticEntropy:
         return QuadraticEntropy(*self_check.points_and_width(x, sigma))
 
-    self_check.prove_form("quadratic entropy", x, _entropy, case, wanted)
+    variant = self_check.variant_of(x, sigma)
+    self_check.prove_form("quadratic entropy", variant, x, _entropy, case, wanted)
     return _entropy(arguments, wanted)
 
 

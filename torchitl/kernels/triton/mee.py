@@ -36,13 +36,15 @@ def loss(arguments: mee.MEE, wanted: Wanted) -> Result | None:
     ):
         return in_torch.loss(moments, arguments, wanted)
 
+    sigma, width = None if arguments.sigma is None else 0.7, 1.5 if arguments.width > 1 else 0.3
+
     def case() -> mee.MEE:
         draw, shape = self_check.draws(input), (self_check.ROWS, 3)
         weights = None if arguments.weights is None else draw(*shape).relu()
-        return mee.MEE(draw(*shape), draw(*shape) ** 3, weights, None, 0.3, 0.4, 1)
+        return mee.MEE(draw(*shape), draw(*shape) ** 3, weights, sigma, width, 0.4, 1)
 
     path = "MEE loss" if arguments.weights is None else "weighted MEE loss"
-    self_check.prove_form(path, input, _loss, case, ["input"])
+    self_check.prove_form(path, (sigma, width), input, _loss, case, ["input"])
     return _loss(arguments, wanted)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchitl._core import thresholds
 from torchitl.kernels.pairs import Moments, Need, Pairs
 from torchitl.kernels.torch import tiled
+from torchitl.kernels.torch.differences import Differences
 from torchitl.kernels.torch.series import series_fits, underflowing_rows
 from torchitl.kernels.triton import log_domain, panels, registers, self_check, series
 from torchitl.kernels.triton.job import Job, Sums
@@ -55,6 +56,8 @@ def geometry(pairs: Pairs, in_logs: bool) -> panels.Panels:
     job = Job.of(pairs)
     path = _panel_path(job)
     _prove(path, job, Need(2, rows=False, logs=False))
+    if not job.symmetric:
+        _prove_transposed(path, job)
     return panels.Panels(job, path == "sum by products", in_logs, pairs.x.shape[:-2])
 
 
@@ -89,18 +92,28 @@ def _prove(path: str, job: Job, need: Need) -> None:
         pairs = _test_case(job, need)
         found, shift = _sums(path, Job.of(pairs), need)
         *expected, expected_shift = tiled.moments(pairs, need)
-        rescale = (
-            1
-            if shift is None
-            else (shift - (expected_shift if expected_shift is not None else 0)).exp()[..., None]
-        )
+        shift = torch.zeros_like(found.zeroth) if shift is None else shift
+        rescale = (shift - (0 if expected_shift is None else expected_shift)).exp()[..., None]
         for ours, theirs in zip(found, expected, strict=True):
             if ours is not None and theirs is not None:
                 ours = ours.reshape(*pairs.x.shape[:2], -1) * rescale
                 yield ours, theirs.reshape(*ours.shape[:2], -1).sum_to_size(ours.shape)
 
     step = " with offsets" if job.offsets is not None else " in the log domain" * need.logs
-    self_check.prove(path + step, job.x, compare)
+    options = job.weights is None, job.symmetric, job.leave_one_out
+    variant = self_check.variant_of(job.x, job.sigma), need, options
+    self_check.prove(path + step, variant, job.x, compare)
+
+
+def _prove_transposed(path: str, job: Job) -> None:
+    def compare() -> self_check.Comparisons:
+        pairs, rows = _test_case(job, Need(1, rows=False, logs=False)), slice(0, self_check.ROWS)
+        ours = panels.Panels(Job.of(pairs), path == "sum by products")
+        terms = ours.exponents(rows).exp()
+        expected = Differences(pairs, in_logs=False).moments(terms, rows, 1, transposed=True)
+        yield ours.moments(terms, rows, 1, transposed=True)[0], expected[0]
+
+    self_check.prove(f"transposed {path}", self_check.variant_of(job.x, job.sigma), job.x, compare)
 
 
 def _test_case(job: Job, need: Need) -> Pairs:

@@ -45,14 +45,17 @@ def width(arguments: rule.RmsWidth, wanted: Wanted) -> Result | None:
 
     def case() -> rule.RmsWidth:
         draw = self_check.draws(arguments.points)
-        points = draw(2, self_check.ROWS, arguments.points.shape[-1]) ** 3
+        points = draw(2, self_check.ROWS, self_check.case_dimensions(arguments.points)) ** 3
         weights = None if arguments.weights is None else draw(2, self_check.ROWS).softmax(1)
         return rule.RmsWidth(points, weights)
 
     small = inliers.fits_one_program(arguments.points)
     form = partial(_width, inliers.by_bisection if small else inliers.by_sorting)
     path = f"width of {'small' if small else 'large'} sets"
-    self_check.prove_form(path, arguments.points, lambda case, _: form(case, 3), case, wanted)
+    variant = self_check.case_dimensions(arguments.points), arguments.weights is None
+    self_check.prove_form(
+        path, variant, arguments.points, lambda case, _: form(case, 3), case, wanted
+    )
     count, dimensions = arguments.points.shape[-2:]
     if count * dimensions <= _ONE_PROGRAM_MAX_ELEMENTS:
         return form(arguments, 1)

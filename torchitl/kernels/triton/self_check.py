@@ -1,10 +1,10 @@
-"""Each path proves itself against the torch back end, once per process and card.
+"""Each path proves itself against the torch back end, once per process, card and variant.
 
 Its case is small, has odd sizes, and is of the kind of the job at hand, so that the code that it
-compiles is the code that will run.
+compiles is the code that will run. A variant is whatever else changes that code.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -20,14 +20,16 @@ from torchitl.kernels.traced import OPERATIONS
 Comparisons = Iterable[tuple[Tensor, Tensor]]
 
 ROWS, COLUMNS = 139, 45
+_MANY_DIMENSIONS = 512  # from here on, only the remainder by 32 changes the code
 _TOLERANCE = 1e-4
 
-_proven: set[tuple[object, torch.device]] = set()
+_proven: set[Hashable] = set()
 
 
-def prove(path: str, like: Tensor, compare: Callable[[], Comparisons]) -> None:
+def prove(path: str, variant: Hashable, like: Tensor, compare: Callable[[], Comparisons]) -> None:
     """Raise unless this path agrees with the torch back end on the device of `like`."""
-    if (path, like.device) in _proven:
+    key = path, variant, like.dtype, like.device
+    if key in _proven:
         return
     if not can_synchronise(like):
         raise NotYetChecked(
@@ -37,11 +39,16 @@ def prove(path: str, like: Tensor, compare: Callable[[], Comparisons]) -> None:
     # A new thread has none of the caller's modes, such as autocast or a checkpoint's hooks.
     with ThreadPoolExecutor(1) as thread:
         thread.submit(_assert_agreement, path, compare).result()
-    _proven.add((path, like.device))
+    _proven.add(key)
 
 
 def prove_form(
-    path: str, like: Tensor, form: FastForm, case: Callable[[], Any], wanted: Wanted
+    path: str,
+    variant: Hashable,
+    like: Tensor,
+    form: FastForm,
+    case: Callable[[], Any],
+    wanted: Wanted,
 ) -> None:
     """`prove` a fast form's value and gradients, on the arguments that `case` makes."""
 
@@ -58,7 +65,7 @@ def prove_form(
             for name, gradient in expected_pullback(torch.full_like(expected, 0.75)).items():
                 yield gradients[name], gradient  # type: ignore[misc]
 
-    prove(path, like, compare)
+    prove(path, (variant, *wanted), like, compare)
 
 
 def _in_float64_on_cpu(value: Any) -> Any:
@@ -83,10 +90,19 @@ def draws(like: Tensor) -> Callable[..., Tensor]:
     return lambda *shape: torch.randn(shape, generator=generator, device="cpu").to(like)
 
 
+def case_dimensions(x: Tensor) -> int:
+    return min(x.shape[-1], _MANY_DIMENSIONS + x.shape[-1] % 32)
+
+
+def variant_of(x: Tensor, sigma: Width) -> Hashable:
+    """All that `points_and_width` takes from its arguments."""
+    return case_dimensions(x), None if isinstance(sigma, float) else sigma.shape[-1] > 1
+
+
 def points_and_width(x: Tensor, sigma: Width) -> tuple[Tensor, Width]:
-    """Two sets in the dimension of x, with a width in the form of σ."""
-    draw, dimensions = draws(x), x.shape[-1]
+    """Two sets of the kind of x, with a width in the form of σ."""
+    draw, dimensions = draws(x), case_dimensions(x)
     points, width = draw(2, ROWS, dimensions), 0.6 * dimensions**0.5
     if isinstance(sigma, float):
         return points, width
-    return points, width * (draw(2, 1, sigma.shape[-1]) / 9).exp()
+    return points, width * (draw(2, 1, min(sigma.shape[-1], dimensions)) / 9).exp()

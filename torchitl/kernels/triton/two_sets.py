@@ -41,9 +41,11 @@ def compare_sets(arguments: CSDivergence | MMD, wanted: Wanted) -> Result | None
 
     def case() -> CSDivergence | MMD:
         points, width = self_check.points_and_width(x, sigma)
+        width /= max(arguments.scales) if isinstance(arguments, MMD) else 1
         return arguments._replace(x=points, y=points[:, : self_check.COLUMNS] ** 2, sigma=width)
 
-    self_check.prove_form(type(arguments).__name__, x, _compare_sets, case, wanted)
+    variant = self_check.variant_of(x, sigma), arguments[5:]
+    self_check.prove_form(type(arguments).__name__, variant, x, _compare_sets, case, wanted)
     return _compare_sets(arguments, wanted)
 
 

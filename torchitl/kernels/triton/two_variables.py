@@ -47,7 +47,8 @@ def dependence(arguments: CSInformation | HSIC, wanted: Wanted) -> Result | None
             x=points + shared, y=others + shared, sigma=width, sigma_y=width_y
         )
 
-    self_check.prove_form(type(arguments).__name__, x, _dependence, case, wanted)
+    variant = self_check.variant_of(x, sigma), self_check.variant_of(y, sigma_y), arguments[4:]
+    self_check.prove_form(type(arguments).__name__, variant, x, _dependence, case, wanted)
     return _dependence(arguments, wanted)
 
 
