@@ -88,6 +88,9 @@ KERNEL_SUMS = {
         F.euclidean_mutual_information, ONE, joined=2, density=True
     ),
     "renyi_mutual_information": Entry(partial(F.renyi_mutual_information, alpha=1), ONE, joined=2),
+    "mmd": Entry(F.mmd, BOTH, partial(torchitl.MMDLoss, scales=(1,), unbiased=False)),
+    "hsic": Entry(F.hsic, ONE, partial(torchitl.HSICLoss, unbiased=False), joined=2),
+    "cka": Entry(F.cka, ONE, joined=2),
     "correntropy": Entry(partial(F.correntropy, centered=True), density=True),
 }
 OURS = KERNEL_SUMS | {

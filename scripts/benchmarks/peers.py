@@ -126,8 +126,11 @@ class Dense:
         return (within / self.potential(x, y, sigma) ** 2).log()
 
     def euclidean_divergence(self, x: Tensor, y: Tensor, sigma: Width) -> Tensor:
+        return self.mmd(x, y, sigma) * self.scale(x, sigma)
+
+    def mmd(self, x: Tensor, y: Tensor, sigma: Width) -> Tensor:
         within = self.potential(x, x, sigma) + self.potential(y, y, sigma)
-        return (within - 2 * self.potential(x, y, sigma)) * self.scale(x, sigma)
+        return within - 2 * self.potential(x, y, sigma)
 
     def renyi_divergence(self, x: Tensor, y: Tensor, sigma: Width) -> Tensor:
         return self.mean((self.field(x, x, sigma) / self.field(x, y, sigma)).log())
@@ -171,8 +174,19 @@ class Dense:
         return self.cs_mutual_information(x, labels(y), sigma)
 
     def euclidean_mutual_information(self, x: Tensor, y: Tensor, sigma: Width) -> Tensor:
+        return self.hsic(x, y, sigma) * self.scale(x, sigma) ** 2
+
+    def hsic(self, x: Tensor, y: Tensor, sigma: Width) -> Tensor:
         together, apart, cross = self._potentials(x, y, sigma)
-        return (together + apart - 2 * cross) * self.scale(x, sigma) ** 2
+        return together + apart - 2 * cross
+
+    def cka(self, x: Tensor, y: Tensor, sigma: Width) -> Tensor:
+        def aligned(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> Tensor:
+            apart = self.mean(a[1]) * self.mean(b[1]) - 2 * self.mean(a[1] * b[1])
+            return self.mean(self.sums(a[0] * b[0])) + apart
+
+        of_x, of_y = ((k, self.sums(k)) for k in (self.kernel(z, z, sigma) for z in (x, y)))
+        return aligned(of_x, of_y) / (aligned(of_x, of_x) * aligned(of_y, of_y)).sqrt()
 
     def renyi_mutual_information(self, x: Tensor, y: Tensor, sigma: Width) -> Tensor:
         both, of_x, of_y = self._fields(x, y, sigma)
