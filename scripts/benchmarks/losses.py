@@ -43,7 +43,7 @@ def _inputs(count: int, dimensions: int) -> list[Tensor]:
 
 
 def _speed_up(ours: Loss, theirs: Loss, inputs: Sequence[Tensor]) -> str:
-    seconds = time_side_by_side({"ours": _step(ours, inputs), "": _step(theirs, inputs)}, 0.1, 7)
+    seconds = time_side_by_side({"ours": _step(ours, inputs), "": _step(theirs, inputs)}, 0.1, 25)
     return f"{seconds[''] / seconds['ours']:.1f}"
 
 
@@ -51,18 +51,21 @@ def small() -> None:
     """The target is 1 throughout. A cell has the default width, and then a fixed one."""
     sizes = [(32, 8), (32, 512), (128, 64), (256, 512)]
     print_header("module", *(f"{count} x {dimensions}" for count, dimensions in sizes))
-    for module, snippet, sets in [
-        *snippets.MODULES.values(),
-        (torchitl.MatrixEntropyLoss, snippets.matrix_entropy, 1),
-        (torchitl.MMDLoss, snippets.mmd, 2),
-        (torchitl.HSICLoss, snippets.hsic, 2),
-    ]:
+    with_labels = partial(torchitl.MutualInformationLoss, discrete_y=True)
+    for name, (module, snippet, sets) in {
+        **snippets.MODULES,
+        "the same, with labels": (with_labels, snippets.label_information, 1),
+        "`MatrixEntropyLoss`": (torchitl.MatrixEntropyLoss, snippets.matrix_entropy, 1),
+        "`MMDLoss`": (torchitl.MMDLoss, snippets.mmd, 2),
+        "`HSICLoss`": (torchitl.HSICLoss, snippets.hsic, 2),
+    }.items():
         cells = []
         for count, dimensions in sizes:
             inputs, sigma = _inputs(count, dimensions)[:sets], dimensions**0.5 / 2
+            inputs += [torch.randint(10, (count,))] * (module is with_labels)
             pairs = (module(), snippet), (module(sigma), partial(snippet, sigma=sigma))
             cells.append(", ".join(_speed_up(*pair, inputs) for pair in pairs))
-        print_row([f"`{module.__name__}`", *cells])
+        print_row([name, *cells])
 
     print_header("loss on errors", *(f"{count} x 1" for count in (32, 128, 256)))
     for ours, snippet in [
@@ -100,19 +103,15 @@ def hsic() -> None:
 
 def corners() -> None:
     print_header("job", "ms", "target, ms")
-    x, loss = torch.randn(256, 16, 256, requires_grad=True), torchitl.EntropyLoss()
+    x = torch.randn(256, 16, 256, requires_grad=True)
     present = torch.arange(16) < torch.randint(2, 17, (256, 1))
-    plain, padded, search = time_side_by_side(
-        {
-            "plain": _step(lambda x: loss(x).sum(), [x]),
-            "padded": _step(lambda x: loss(x, present).sum(), [x]),
-            "search": partial(torchitl.bandwidth.diffusion, torch.randn(8, 4096)),
-        },
-        1,
-    ).values()
-    print_row(["`EntropyLoss()` of (256, 16, 256)", milliseconds(plain), ""])
-    print_row(["the same with padding", milliseconds(padded), milliseconds(2 * plain)])
-    print_row(["`diffusion` of (8, 4096)", milliseconds(search), 1000])
+    for rule in ("robust_rms", "median"):
+        step = partial(_step, lambda *inputs, rule=rule: torchitl.EntropyLoss(rule)(*inputs).sum())
+        plain, padded = time_side_by_side({"": step([x]), "w": step([x, present])}).values()
+        print_row([f"`EntropyLoss({rule!r})` of (256, 16, 256)", milliseconds(plain), ""])
+        print_row(["the same with padding", milliseconds(padded), milliseconds(2 * plain)])
+    search = partial(torchitl.bandwidth.diffusion, torch.randn(8, 4096))
+    print_row(["`diffusion` of (8, 4096)", milliseconds(time_side_by_side({"": search})[""]), 1000])
 
 
 def values() -> None:

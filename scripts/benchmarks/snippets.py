@@ -30,7 +30,10 @@ def cs_divergence(x: Tensor, y: Tensor, sigma: float | None = None) -> Tensor:
 
 
 def mutual_information(x: Tensor, y: Tensor, sigma: float | None = None) -> Tensor:
-    of_x, of_y = _kernel(x, sigma), _kernel(y, sigma)
+    return _information(_kernel(x, sigma), _kernel(y, sigma))
+
+
+def _information(of_x: Tensor, of_y: Tensor) -> Tensor:
     field_x, field_y = of_x.mean(1), of_y.mean(1)
     cross = (field_x * field_y).mean()
     return ((of_x * of_y).mean() * field_x.mean() * field_y.mean() / cross**2).log()
@@ -56,6 +59,10 @@ def hsic(x: Tensor, y: Tensor, sigma: float | None = None) -> Tensor:
     rows_x, rows_y = of_x.sum(1) - 1, of_y.sum(1) - 1
     apart = rows_x.sum() * rows_y.sum() / ((n - 1) * (n - 2))
     return ((of_x * of_y).sum() - n + apart - 2 * (rows_x @ rows_y) / (n - 2)) / (n * (n - 3))
+
+
+def label_information(x: Tensor, labels: Tensor, sigma: float | None = None) -> Tensor:
+    return _information(_kernel(x, sigma), (labels[:, None] == labels).to(x.dtype))
 
 
 def matrix_entropy(x: Tensor, sigma: float | None = None) -> Tensor:

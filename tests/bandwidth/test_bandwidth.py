@@ -66,12 +66,17 @@ def test_is_positive_and_finite(rule, x):
 @each_rule
 def test_ignores_outliers_and_rounding(rule):
     x = torch.randn(3000)
-    # Each size of outlier uses up one of the two reweightings, which leaves the plain RMS.
-    expected = x.std() / math.sqrt(2) if rule is bandwidth.robust_rms else rule(x)
-    assert rule(torch.cat([x, torch.tensor([1e12, -1e9])])) == pytest.approx(
-        expected.item(), rel=0.1
-    )
+    spoilt = torch.cat([x, torch.tensor([1e12, -1e9])])
+    assert rule(spoilt) == pytest.approx(rule(x).item(), rel=0.1)
     assert 0.6 < rule(x.round(decimals=1)) / rule(x) < 1.7
+
+
+@pytest.mark.parametrize("count", [8, 40, 300])
+def test_the_diffusion_width_of_a_column_is_that_of_the_column_alone(count):
+    peaks = 1e-3 * torch.randn(count) + torch.arange(count) % 3
+    x = torch.stack([torch.randn(count), peaks, peaks.round(), torch.empty(count).cauchy_()], 1)
+    alone = torch.stack([bandwidth.diffusion(column) for column in x.T])
+    torch.testing.assert_close(bandwidth.diffusion(x.repeat(1, 30))[0], alone.repeat(30))
 
 
 @each_rule

@@ -9,7 +9,7 @@ from torch import nn
 
 import torchitl
 from tests import dense
-from tests.contract.checks import assert_near, value_and_gradients
+from tests.contract.checks import TOLERANCE, assert_near, value_and_gradients
 from torchitl import bandwidth
 from torchitl import functional as F
 
@@ -34,6 +34,24 @@ def test_value_and_gradients_are_the_formula(backend, shape, weighted, dtype, to
         assert_near(value, expected, tolerance)
         for name in wanted:
             assert_near(gradients[name], slopes[name], tolerance, floor=1)
+
+
+@pytest.mark.parametrize("shape", [(40,), (33, 20), (2, 3, 50, 4)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", ["quadratic_entropy", "matrix_entropy"])
+def test_the_entropies_that_find_their_own_width_are_the_formula(name, dtype, shape):
+    x, options = torch.randn(shape).exp(), {"alpha": 2} if name == "matrix_entropy" else {}
+
+    def formula(x):
+        points = x.reshape(*x.shape[:-2], -1, x.shape[-1] if x.ndim > 1 else 1)
+        return getattr(dense, name)(points, dense.robust_rms(points), **options)
+
+    ours = functools.partial(getattr(F, name), sigma="robust_rms", **options)
+    value, gradients = value_and_gradients(ours, {"x": x.to(dtype)})
+    expected, slopes = value_and_gradients(formula, {"x": x.double()})
+    assert_near(value, expected, TOLERANCE[dtype])
+    assert_near(gradients["x"], slopes["x"], TOLERANCE[dtype])
+    assert torch.autograd.gradgradcheck(ours, x[:6].double().requires_grad_(), fast_mode=True)
 
 
 def test_a_weight_counts_as_copies():

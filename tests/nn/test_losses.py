@@ -20,6 +20,8 @@ MODULES = {
     torchitl.CSDivergenceLoss: F.cs_divergence,
     torchitl.MutualInformationLoss: F.cs_mutual_information,
     torchitl.MatrixEntropyLoss: functools.partial(F.matrix_entropy, alpha=2),
+    torchitl.MMDLoss: functools.partial(F.mmd, scales=torchitl.MMDLoss().scales, unbiased=True),
+    torchitl.HSICLoss: functools.partial(F.hsic, unbiased=True),
 }
 each_module = pytest.mark.parametrize("module", MODULES)
 
@@ -84,6 +86,8 @@ def test_defaults_train_wide_embeddings_of_any_scale(module, scale):
     """Each loss must move a plain statistic that it does not itself compute."""
     start, other = torch.randn(96, 512), torch.randn(96, 512) + 1
     x, loss = start.clone().requires_grad_(), module()
+    alike = {torchitl.MMDLoss: torchitl.CSDivergenceLoss}
+    module = (alike | {torchitl.HSICLoss: torchitl.MutualInformationLoss}).get(module, module)
     other = torch.arange(96.0) % 2 if module is torchitl.MutualInformationLoss else other
     objective, statistic = {
         torchitl.EntropyLoss: (lambda: loss(scale * x), x.std),

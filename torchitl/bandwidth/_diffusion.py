@@ -78,9 +78,9 @@ def _largest_roots(energies: np.ndarray, count: int) -> tuple[np.ndarray, np.nda
     time, left = 0.05, np.arange(len(energies))
     while len(left) and time > (3 / energies.shape[1]) ** 2:
         above[left], below[left] = below[left], _excess(np.array([time]), energies, left, count)
-        found = (above[left] > 0) & (below[left] <= 0)
-        times[left[found]] = time
-        time, left = time / _STEP, left[~found]
+        passed = (above[left] > 0) & (below[left] <= 0)
+        times[left[passed]] = time
+        time, left = time / _STEP, left[~passed]
 
     found = np.flatnonzero(times)
     # Regula falsi in its Illinois form. SciPy's solver for arrays takes milliseconds to set up.

@@ -44,15 +44,16 @@ def width_of(points: Tensor, present: Tensor | None) -> Values:
         choose = _remembered_pairs if can_read(points) else _chosen_pairs
         first, second = choose(size, dimensions, points.device, None)
     else:
-        # Padding moves to the end, and becomes a copy of the first sample.
-        present, order = present.to(torch.uint8).sort(dim=-1, descending=True, stable=True)
-        points = points.take_along_dim(order[..., None], -2)
-        points = points.where(present[..., None] != 0, points[..., :1, :])
-        first, second = _chosen_pairs(size, dimensions, points.device, present)
+        # The pairs are chosen as if the padding were at the end.
+        kept, order = present.to(torch.uint8).sort(dim=-1, descending=True, stable=True)
+        pairs = _chosen_pairs(size, dimensions, points.device, kept)
+        first, second = (order.gather(-1, each) for each in pairs)
     typical = median_distance(PairMedian(points, first, second))[..., None]
     if can_read(typical) and (values := typical.numpy()).all():
         return values / 2
     # If all chosen pairs are ties, the few other samples set the scale.
+    if present is not None:
+        points = points.where(present[..., None], points.take_along_dim(order[..., :1, None], -2))
     extent = (points.amax(-2) - points.amin(-2)).amax(-1)[..., None, None]
     return torch.where(typical > 0, typical, extent) / 2
 
@@ -85,16 +86,17 @@ def _scattered(count: Tensor | int, device: torch.device) -> Tensor:
 
 def _pairs(size: int, device: torch.device, present: Tensor | None) -> tuple[Tensor, Tensor]:
     """Two indices for each pair. A pair of equal indices counts as a tie."""
-    if present is None and size <= _ALL_PAIRS_UP_TO:
-        every = torch.tril_indices(size, size, -1 if size > 1 else 0, device=device)
-        return every[0], every[1]
     count = size if present is None else present.sum(-1, keepdim=True).clamp(min=1)
+    few = min(size, _ALL_PAIRS_UP_TO)
+    later, earlier = torch.tril_indices(few, few, -1 if few > 1 else 0, device=device)
+    if present is not None:
+        later, earlier = later * (later < count), earlier * (later < count)
+    if size == few:
+        return later, earlier
     numbers = torch.arange(1, _PAIRS + 1, device=device)
     first, apart = ((numbers * step & 0xFFFFFFFF) for step in _STEPS)
     first = first * count >> 32
     second = (first + 1 + (apart * (count - 1) >> 32)) % count
     if isinstance(count, Tensor):
-        every = torch.tril_indices(_ALL_PAIRS_UP_TO, _ALL_PAIRS_UP_TO, -1, device=device)
-        first = first.where(count > _ALL_PAIRS_UP_TO, every[0] * (every[0] < count))
-        second = second.where(count > _ALL_PAIRS_UP_TO, every[1] * (every[0] < count))
+        first, second = first.where(count > few, later), second.where(count > few, earlier)
     return first, second

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchitl._core.devices import widest_float
+from torchitl._core.devices import can_read, widest_float
 from torchitl._core.inputs import batch_shape, check_device, check_tensor, with_batch
 from torchitl.functional._parzen import Parzen
 
@@ -25,6 +25,9 @@ class Classes(NamedTuple):
     @classmethod
     def of(cls, labels: Tensor, x: Parzen) -> "Classes":
         """From labels that have the batch axes of x."""
+        if labels.ndim == 1 and not labels.is_floating_point() and can_read(labels):
+            ranks = labels.long().unique(return_inverse=True)[1]  # in a third of the operations
+            return cls(ranks.to(x.points.dtype).mul_(_CLASS_DISTANCE)[:, None], ranks, x.weights)
         labels = labels.detach().contiguous()
         labels = labels if labels.is_floating_point() else labels.long()
         ordered, order = labels.sort()
@@ -69,6 +72,8 @@ def with_classes(x: Parzen, labels: Tensor) -> tuple[Parzen, Classes]:
             f"with discrete_y, y must hold one class label per sample, shaped (..., {count}), "
             f"got {tuple(labels.shape)}"
         )
+    if labels.shape == x.points.shape[:-1]:
+        return x, Classes.of(labels, x)
     batch = batch_shape({"x": x.points.shape[:-2], "y": labels.shape[:-1]})
     x = x.expanded(batch)
     return x, Classes.of(with_batch(labels, batch, 1), x)

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from torchitl._core.inputs import as_alpha, check_flag
-from torchitl.functional._estimates import one_set
+from torchitl._core.inputs import as_alpha, as_points, check_flag
+from torchitl.functional._estimates import one_set, takes_own_width
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels.means import log_power_mean
-from torchitl.kernels.operations.measures import entropy_at_once
+from torchitl.kernels.operations.measures import entropy_at_once, entropy_at_own_width
 
 
 def quadratic_entropy(
@@ -29,8 +29,12 @@ def quadratic_entropy(
         >>> quadratic_entropy(torch.tensor([0.0, 0.5, 3.0]), 1.0)
         tensor(1.7564)
     """
-    p = one_set(x, sigma, weights)
     plain = weights is None and leave_one_out is False
+    if plain and takes_own_width(x, sigma):
+        value = entropy_at_own_width(as_points("x", x), matrix=False)
+        if value is not None:
+            return value
+    p = one_set(x, sigma, weights)
     value = entropy_at_once(p.points, p.sigma) if plain else None
     return p.result(
         -p.log_normaliser() - p.log_potential(leave_one_out) if value is None else value

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchitl._core.inputs import as_alpha, check_list
-from torchitl.functional._estimates import one_set
+from torchitl._core.inputs import as_alpha, as_points, check_list
+from torchitl.functional._estimates import one_set, takes_own_width
 from torchitl.functional._joint import aligned, joint, two_variables
 from torchitl.functional._matrix_autograd import check_matrix_size, spectral_entropy
 from torchitl.functional._parzen import Parzen
@@ -14,6 +14,7 @@ from torchitl.functional._sigma import Sigma
 from torchitl.functional._spectrum import Precision
 from torchitl.kernels import log_mean_kernel_near_one
 from torchitl.kernels.operations.gram import gram_matrix, log_trace_of_power
+from torchitl.kernels.operations.measures import entropy_at_own_width
 
 _WHOLE_ORDERS = (3, 4, 5, 6, 7, 8)  # up to four products, which cost less than eigenvalues
 
@@ -39,8 +40,13 @@ def matrix_entropy(x: Tensor, sigma: Sigma, *, alpha: float) -> Tensor:
         >>> matrix_entropy(torch.tensor([0.0, 0.5, 3.0]), 1.0, alpha=1)
         tensor(0.7847)
     """
+    alpha = as_alpha(alpha)
+    if alpha == 2 and takes_own_width(x, sigma):
+        value = entropy_at_own_width(as_points("x", x), matrix=True)
+        if value is not None:
+            return value
     p = one_set(x, sigma)
-    return p.result(_entropies([p], [(0,)], as_alpha(alpha))[0])
+    return p.result(_entropies([p], [(0,)], alpha)[0])
 
 
 def matrix_joint_entropy(

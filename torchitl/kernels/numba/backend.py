@@ -3,9 +3,9 @@
 import torch
 
 from torchitl.kernels.interface import Backend
-from torchitl.kernels.numba.fast_forms import mee, sums
+from torchitl.kernels.numba.fast_forms import entropy, mee, sums
 from torchitl.kernels.numba.fast_forms.cauchy_schwarz import cauchy_schwarz
-from torchitl.kernels.numba.fast_forms.hsic import hsic
+from torchitl.kernels.numba.fast_forms.hsic import dependence
 from torchitl.kernels.numba.fast_forms.mmd import mmd
 from torchitl.kernels.numba.fast_forms.pair_median import pair_median
 from torchitl.kernels.numba.fast_forms.rms_width import rms_width
@@ -14,6 +14,7 @@ from torchitl.kernels.numba.two_pass.slope import field_slope
 from torchitl.kernels.operations.cauchy_schwarz import CSDivergence
 from torchitl.kernels.operations.hsic import HSIC
 from torchitl.kernels.operations.log_sum import FieldSlope, LogSum
+from torchitl.kernels.operations.measures import CSInformation, EntropyAtOwnWidth, QuadraticEntropy
 from torchitl.kernels.operations.mee import MEE
 from torchitl.kernels.operations.mmd import MMD
 from torchitl.kernels.operations.pair_median import PairMedian
@@ -38,7 +39,10 @@ BACKEND = Backend(
         RmsWidth: rms_width,
         PairMedian: pair_median,
         MMD: mmd,
-        HSIC: hsic,
+        HSIC: dependence,
+        CSInformation: dependence,
+        QuadraticEntropy: entropy.quadratic_entropy,
+        EntropyAtOwnWidth: entropy.entropy_at_own_width,
     },
     _check,
 )

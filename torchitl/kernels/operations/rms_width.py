@@ -45,7 +45,7 @@ class RmsWidth(NamedTuple):
 
 def rms_width(points: Tensor, weights: Tensor | None) -> Tensor:
     """σ for each set, (..., 1, 1)."""
-    return _rms_width(RmsWidth(points, weights))[..., None, None]
+    return _rms_width(RmsWidth(points, weights)).view(*points.shape[:-2], 1, 1)
 
 
 def inliers(samples: RmsWidth) -> tuple[Tensor, Tensor]:

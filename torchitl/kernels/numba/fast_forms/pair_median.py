@@ -12,13 +12,17 @@ from torchitl.kernels.operations.pair_median import PairMedian
 
 
 def pair_median(pairs: PairMedian, wanted: Wanted) -> Result | None:
-    """It declines pairs that differ between sets, and squares that leave the range of floats."""
+    """It declines squares that leave the range of floats."""
     points, first, second = pairs
-    if first.ndim > 1 or not points.numel():
+    if not points.numel():
         return None
     sets = points.contiguous().numpy().reshape(-1, *points.shape[-2:])  # a rule's own copy
-    squares, medians = np.empty((len(sets), len(first))), np.zeros(len(sets))
-    _squared_distances(sets, first.numpy().view(np.uint64), second.numpy().view(np.uint64), squares)
+    count = first.shape[-1]
+    squares, medians = np.empty((len(sets), count)), np.zeros(len(sets))
+    ends = (
+        each.contiguous().numpy().view(np.uint64).reshape(-1, count) for each in (first, second)
+    )
+    _squared_distances(sets, *ends, squares)
     squares.sort()
     _median_roots(squares, medians)
     if np.count_nonzero((medians > 1e-140) & (medians < math.inf)) < len(medians):
@@ -28,9 +32,11 @@ def pair_median(pairs: PairMedian, wanted: Wanted) -> Result | None:
 
 @jit_reordered
 def _squared_distances(points: Array, first: Array, second: Array, squares: Array) -> None:
+    """The indices are (B, pairs), or (1, pairs) for all sets."""
     for s in range(len(points)):
-        for pair in range(len(first)):
-            i, j, total = first[pair], second[pair], 0.0
+        own = s % len(first)
+        for pair in range(first.shape[1]):
+            i, j, total = first[own, pair], second[own, pair], 0.0
             for k in range(points.shape[2]):
                 difference = np.float64(points[s, i, k] - points[s, j, k])
                 total += difference * difference

@@ -31,17 +31,25 @@ def rms_width(samples: RmsWidth, wanted: Wanted) -> Result | None:
     if "weights" in wanted or not points.numel():
         return None
     shape = points.shape
-    sets = as_array(points, (-1, shape[-2], shape[-1]))
-    own = np.empty((0, 0)) if weights is None else as_array(weights.double(), sets.shape[:2])
-    widths = np.empty(len(sets), sets.dtype)
-    gradients = np.empty(sets.shape if wanted else (0, 0, 0), sets.dtype)
-    _fill_widths(sets, own, LEAST_WIDTH[points.dtype], widths, gradients)
+    sets = as_array(points, (-1, shape[-2], shape[-1]), keep=False)
+    own = None if weights is None else as_array(weights.double(), sets.shape[:2], keep=False)
+    widths, gradients = widths_and_gradients(sets, own, LEAST_WIDTH[points.dtype], bool(wanted))
 
     def pullback(grad: Tensor) -> dict[str, Tensor]:
         slopes = torch.from_numpy(gradients.reshape(shape))
         return {"points": slopes.mul_(grad[..., None, None] if grad.ndim else grad)}
 
     return torch.from_numpy(widths.reshape(shape[:-2])), pullback
+
+
+def widths_and_gradients(
+    sets: Array, weights: Array | None, least: float, gradient: bool
+) -> tuple[Array, Array]:
+    """Of (B, N, d) points under (B, N) weights. Without `gradient`, the second array is empty."""
+    widths = np.empty(len(sets), sets.dtype)
+    gradients = np.empty(sets.shape if gradient else (0, 0, 0), sets.dtype)
+    _fill_widths(sets, np.empty((0, 0)) if weights is None else weights, least, widths, gradients)
+    return widths, gradients
 
 
 @jit_reordered
@@ -129,7 +137,7 @@ def _index_of_quantile(values: Array, weights: Array, level: float) -> int:
             left[kept] = left[i]
             kept += side * (values[left[i]] - value) > 0
         if not kept:  # it is found, or there is NaN
-            return np.int64(guess)
+            return np.int64(guess)  # type: ignore[return-value]
         size, missing = kept, missing - up_to * (side > 0)
 
 

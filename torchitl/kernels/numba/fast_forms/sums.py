@@ -3,7 +3,6 @@
 On a few hundred points a torch operation costs as much as the sum, and a NumPy one a fifth.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,14 +12,13 @@ from torch import Tensor
 
 from torchitl._core import thresholds
 from torchitl._core.devices import numpy_view, to_numpy
-from torchitl._core.jit import jit_reordered
 from torchitl.kernels.interface import Result, Wanted
-from torchitl.kernels.numba.arrays import Array, Job, as_array, as_widths
-from torchitl.kernels.numba.moments import array_moments, moments
+from torchitl.kernels.numba.arrays import Array
+from torchitl.kernels.numba.fast_forms.entropy import plain_total
+from torchitl.kernels.numba.moments import moments
 from torchitl.kernels.numba.two_pass.log_fields import TwoPass
 from torchitl.kernels.operations.log_sum import LogSum, from_moments
 from torchitl.kernels.operations.shared import SharedFields
-from torchitl.kernels.pairs import TOTAL_NEED
 
 
 def log_sum(arguments: LogSum, wanted: Wanted) -> Result | None:
@@ -28,13 +26,9 @@ def log_sum(arguments: LogSum, wanted: Wanted) -> Result | None:
     x, y, sigma, row_weights, column_weights, per_row, leave_one_out = arguments
     if not x.numel():
         return None
-    if (
-        y is None
-        and row_weights is None
-        and type(sigma) is float
-        and not (per_row or leave_one_out)
-    ):
-        return _plain_total(x, sigma, gradient=bool(wanted))
+    is_plain = y is None and row_weights is None and not (per_row or leave_one_out)
+    if is_plain and (total := plain_total(x, sigma, wanted)):
+        return total
     takes_second_pass = arguments.moves_columns(wanted) or "column_weights" in wanted
     is_large = x.numel() > thresholds.NUMPY_MAX_ELEMENTS
     if is_large and not takes_second_pass:
@@ -58,32 +52,6 @@ def shared_fields(arguments: SharedFields, wanted: Wanted) -> Result | None:
     x, y, sigma, weights, sigma_y, leave_one_out = _as_arrays(arguments)
     found = TwoPass(x, y, sigma, None, weights, sigma_y, leave_one_out).log_fields(wanted)
     return found and _as_tensors(*found)
-
-
-def _plain_total(x: Tensor, sigma: float, gradient: bool) -> Result:
-    """The commonest sum, of an unweighted set with itself, with the least bookkeeping."""
-    shape = x.shape
-    points = as_array(x, (-1, shape[-2], shape[-1]), keep=False)
-    sums, _ = array_moments(Job(points, None, as_widths(sigma, len(points))), TOTAL_NEED[gradient])
-    values = np.empty(len(points), points.dtype)
-    _finish_plain(sums.zeroth, sums.first.reshape(len(points), -1), sigma, values)
-
-    def pullback(grad: Tensor) -> dict[str, Tensor]:
-        slopes = torch.from_numpy(sums.first.reshape(shape))
-        return {"x": slopes.mul_(grad[..., None, None] if grad.ndim else grad)}
-
-    return torch.from_numpy(values.reshape(shape[:-2])), pullback
-
-
-@jit_reordered
-def _finish_plain(zeroth: Array, first: Array, sigma: float, values: Array) -> None:
-    for s in range(len(values)):
-        total = 0.0
-        for i in range(zeroth.shape[1]):
-            total += zeroth[s, i]
-        values[s] = math.log(total / zeroth.shape[1] / zeroth.shape[1])
-        for i in range(first.shape[1]):
-            first[s, i] *= -2 / (sigma * total)
 
 
 def _as_arrays(arguments: Any) -> Any:
