@@ -1,40 +1,58 @@
-"""A new sensor sees the same world turned, stretched and shifted, and its data has no labels.
-Minimising the Cauchy-Schwarz divergence maps it back, so the old classifier works again."""
+"""Adapt to a new domain.
+
+A new scanner gives digits of half the contrast, with a fixed pattern on top, and nobody has
+labelled them. Adding the MMD between old and new features to the loss teaches a network to read
+both.
+
+The digits are by Alpaydin and Kaynak (UCI Machine Learning Repository), as scikit-learn ships them.
+"""
 
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
-from sklearn.datasets import make_moons
-from sklearn.neighbors import KNeighborsClassifier
+from sklearn.datasets import load_digits
+from torch import nn
 
 import torchitl
 
-old, old_labels = make_moons(800, noise=0.08, random_state=0)
-new, new_labels = make_moons(600, noise=0.08, random_state=1)
-old = torch.tensor(old).float()
-new = torch.tensor(new).float() @ torch.tensor([[1.1, 0.7], [-0.5, 0.9]]) + torch.tensor([4.0, 2.5])
+torch.manual_seed(0)
+images, labels = map(torch.as_tensor, load_digits(return_X_y=True))
+first, second = torch.randperm(len(labels)).chunk(2)
+old = images[first].float() / 16
+new = 0.5 * images[second].float() / 16 + 0.8 * torch.rand(64)
+discrepancy = torchitl.MMDLoss()
 
-matrix, offset = torch.eye(2, requires_grad=True), torch.zeros(2, requires_grad=True)
-optimiser = torch.optim.Adam([matrix, offset], lr=0.02)
-centre = new.mean(0)
-# The sets start without overlap. A wide kernel draws them together, and a narrow one fits detail.
-for sigma in (1.0, 0.4, 0.15):
-    divergence = torchitl.CSDivergenceLoss(sigma)
-    for _ in range(400):
+figure, axes = plt.subplot_mosaic(
+    [["old", "new"], ["labels alone", "labels and MMD"]],
+    figsize=(10, 5.8),
+    height_ratios=[1, 6],
+    layout="constrained",
+)
+for name, digits in {"old": old, "new": new}.items():
+    axes[name].imshow(torch.cat(list(digits[:8].reshape(8, 8, 8)), 1), "gray_r", vmin=0, vmax=1.3)
+    axes[name].set(title=f"{name} scanner", xticks=[], yticks=[])
+
+for name, weight in {"labels alone": 0, "labels and MMD": 1}.items():
+    net, head = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 32)), nn.Linear(32, 10)
+    optimiser = torch.optim.Adam([*net.parameters(), *head.parameters()], 3e-3)
+    for _ in range(500):
+        rows = torch.randint(len(new), (128,))
+        features = net(old[rows])
+        loss = nn.functional.cross_entropy(head(features), labels[first[rows]])
         optimiser.zero_grad()
-        mapped = (new - centre) @ matrix + centre + offset
-        divergence(mapped, old).backward()
+        (loss + weight * discrepancy(features, net(new[rows]))).backward()
         optimiser.step()
 
-classifier = KNeighborsClassifier().fit(old, old_labels)
-figure, axes = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
-for ax, name, points in zip(axes, ["before", "after"], [new, mapped.detach()], strict=True):
-    title = f"{name}: {classifier.score(points, new_labels):.0%} of new points right"
+    with torch.no_grad():
+        of_old, of_new = net(old), net(new)
+        right = (head(of_new).argmax(1) == labels[second]).float().mean()
+    title = f"{name}: {right:.0%} of new digits right"
     print(title)
-    ax.scatter(*old.T, color="0.75", s=8, label="old sensor")
-    ax.scatter(*points.T, c=new_labels, cmap="coolwarm", s=8, label="new sensor")
-    ax.set(title=title, aspect="equal")
-axes[0].legend()
+    view = torch.pca_lowrank(torch.cat([of_old, of_new]))[2][:, :2]
+    axes[name].scatter(*(of_old @ view).T, color="0.7", s=8, label="features of old digits")
+    axes[name].scatter(*(of_new @ view).T, color="C3", s=8, label="features of new digits")
+    axes[name].set(title=title, xticks=[], yticks=[])
+axes["labels alone"].legend()
 Path("outputs").mkdir(exist_ok=True)
 figure.savefig("outputs/align_domains.png")
