@@ -59,11 +59,22 @@ def _on_devices(value):
     return {"cpu": value, "gpu": value}
 
 
+# By a Triton path's witness. The MEE loss has its own kernels, and products take only float32.
+_UNSERVED = {
+    "panels.panel_sums": ("mee_loss",),
+    "differences.fill_exponents": ("mee_loss",),
+    "products.factorise": ("mee_loss", "correntropy", "cka", "matrix"),
+}
+
+
 def _path(name, dimensions, witness, **thresholds):
     backend = name.partition("-")[0]
     patches = as_on_a_device() if DEVICE == "cpu" else {}
     patches |= WIDE_TILES if backend == "triton" else {}
-    return Path(name, backend, dimensions, witness, thresholds, patches, device=DEVICE)
+    unserved = _UNSERVED.get(witness.removeprefix(f"{_TRITON}."), ())
+    return Path(
+        name, backend, dimensions, witness, thresholds, patches, device=DEVICE, unserved=unserved
+    )
 
 
 _BY_ROWS = {"WHOLE_MATRIX_MAX_PAIRS": _on_devices(0)}
