@@ -53,6 +53,7 @@ _SERIES = {
     "SERIES_MIN_PARTNERS": {1: 0, 2: 0},
     "SERIES_MIN_POINTS_PER_CELL": {1: 0.2, 2: 0.2},
 }
+_PRODUCTS = {"PRODUCTS_MIN_DIMENSIONS": {32: 1, 64: 1}, "PRODUCTS_MIN_POINTS": 1}
 _IN_TORCH = {"NUMPY_MAX_ELEMENTS": 0}
 _SMALL_TILES = {f"{_CPU}.tiles.tile_size": lambda dimensions: 32}
 _NO_TWO_PASS = {f"{_CPU}.two_pass.log_fields.TwoPass.log_fields": lambda self, wanted: None}
@@ -101,6 +102,15 @@ PATHS = [
         thresholds=_NO_SERIES | _IN_TORCH,
         patches=_SMALL_TILES | _NO_TWO_PASS,
         threads=3,
+    ),
+    Path(
+        "direct-products",
+        "numba",
+        dimensions=(3, 19),
+        witness=f"{_CPU}.direct.sums.sum_by_products",
+        thresholds=_NO_SERIES | _PRODUCTS,
+        patches=_SMALL_TILES | _NO_TWO_PASS | _BY_SUMS,
+        threads=2,
     ),
     Path(
         "two-pass",

@@ -16,9 +16,9 @@ def test_narrower_registers_give_the_same_results(features, row_bytes):
         from tests.contract.checks import assert_matches_reference
         from tests.contract.measures import Measure
         from torchitl.kernels.numba.simd import lanes
-        sigma = torch.tensor(1.0).double()
-        for count, dimensions, apart in [(77, 19, 0), (77, 19, 25), (600, 1, 25)]:
+        for count, dimensions, apart in [(77, 19, 0), (193, 259, 0), (77, 19, 25), (600, 1, 25)]:
             measure = Measure("cs_divergence", dict(x=count, y=count), terms=1)
+            sigma = torch.tensor(1.0 + dimensions // 32).double()
             arguments = measure.arguments(dimensions, sigma=sigma)
             arguments["y"] = (arguments["y"] + apart / dimensions**0.5).float().double()
             assert_matches_reference(measure, arguments, torch.float32)
@@ -40,6 +40,9 @@ def test_compiled_code_stays_within_its_arrays():
             value += F.parzen_log_density(y, sigma, at=x.detach(), weights=weights).mean()
             value += F.cs_mutual_information(x, x[..., :1], sigma)
             value.sum().backward()
+        x = torch.randn(201, 451, requires_grad=True)
+        entropy = F.quadratic_entropy(x, 11.0)
+        torch.autograd.grad(entropy, x, create_graph=True)[0].square().sum().backward()
         print(value.isfinite().all().item())
     """
     assert output_of(start(code, NUMBA_BOUNDSCHECK="1")) == "True"

@@ -1,7 +1,8 @@
 """The one way in which this package compiles a function with numba."""
 
 import contextlib
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchitl._core import private
@@ -14,12 +15,17 @@ with uninterrupted():
 
 # Enough to vectorise a sum. `fastmath=True` would also make `isnan` false.
 _REORDER = {"nsz", "arcp", "contract", "reassoc"}
+_INLINED = {
+    "forceinline": True,
+    "no_cpython_wrapper": True,
+    "pipeline_class": private.helper_pipeline(),
+}
 
 
 def jit(function: Callable[..., Any], *, fastmath: Any = False) -> Callable[..., Any]:
     """Compile on first call, release the GIL, and cache on disk where there is a place to."""
     compiled = _njit(function, nogil=True, fastmath=fastmath)
-    compiled.compile = uninterrupted()(compiled.compile)
+    compiled.compile = uninterrupted()(_without_collection()(compiled.compile))
     settings = numba.__version__, numba.config.BOUNDSCHECK
     with contextlib.suppress(RuntimeError):  # raised when no folder is writable
         private.set_code_cache(compiled, lambda folder: CodeCache(folder, compiled, settings))
@@ -33,7 +39,12 @@ def jit_reordered(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def jit_helper(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that only compiled functions call. It is cached as a part of them."""
-    return _njit(function, forceinline=True, no_cpython_wrapper=True)
+    return _njit(function, **_INLINED)
+
+
+def jit_subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `jit_helper` with sums that may be reordered, for one too long to inline at each call."""
+    return _njit(function, fastmath=_REORDER, **_INLINED | {"forceinline": False})
 
 
 def jit_optional(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,8 +59,20 @@ def jit_optional(function: Callable[..., Any]) -> Callable[..., Any]:
         absent = isinstance(kinds[0], numba.types.NoneType)
         return (lambda *kinds: None) if absent else (lambda *kinds: helper(*kinds))
 
-    overload(function, jit_options={"forceinline": True})(select)
+    overload(function, jit_options=_INLINED)(select)
     return function
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """The compiler's many small objects would have the collector scan all of torch's, often."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @uninterrupted()

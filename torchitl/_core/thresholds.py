@@ -29,6 +29,10 @@ LOG_DOMAIN_ADVANTAGE = 32
 # From this many in one box, points that lie far from the other set take the series too.
 DISTANT_MIN_POINTS = 512
 
+# Matrix products beat differences from this dimension, by bytes per register, and this many points.
+PRODUCTS_MIN_DIMENSIONS = {32: 256, 64: 448}
+PRODUCTS_MIN_POINTS = 192
+
 # The two-pass path keeps its distances for the backward pass from this dimension on, and up to
 # this many pairs, which bounds its memory.
 KEEP_MIN_DIMENSIONS = 12

@@ -6,6 +6,7 @@ from torchitl._core import thresholds
 from torchitl._core.threads import split
 from torchitl.kernels.numba import schedule, tiles
 from torchitl.kernels.numba.arrays import Array, Extent, Job, Sums, of_sets
+from torchitl.kernels.numba.direct.products import products_pay, sum_by_products
 from torchitl.kernels.numba.direct.sweeps import add_moments, raise_shifts
 
 _LIKE = {4: np.empty(0, np.float32), 8: np.empty(0, np.float64)}
@@ -23,12 +24,16 @@ def direct_sums(job: Job, sums: Sums) -> None:
     few_partners = in_logs and extent.dimensions <= 2
     advantage = thresholds.LOG_DOMAIN_ADVANTAGE if in_logs else thresholds.PLANE_ADVANTAGE
     pairs = extent.rows * extent.columns * (advantage if extent.dimensions <= 2 else 1)
-    if pairs < thresholds.SKIP_TILES_MIN_PAIRS:
+    skips = pairs >= thresholds.SKIP_TILES_MIN_PAIRS
+    multiplies = not in_logs and job.skip is None and products_pay(extent)
+    if not (skips or multiplies):
         _sum_tiles(job, extent, sums, ordered=False)
     else:
         for one in split(len(job.x), len(job.x)):
             own, own_sums = of_sets(job, one), of_sets(sums, one)
-            if tiles.is_finite(own) and (few_partners or tiles.mostly_out_of_reach(own)):
+            if multiplies and sum_by_products(own, own_sums):
+                continue
+            if skips and tiles.is_finite(own) and (few_partners or tiles.mostly_out_of_reach(own)):
                 _sum_in_spatial_order(own, own_sums)
             else:
                 _sum_tiles(own, own.extent, own_sums, ordered=False)

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchitl._core.jit import jit_helper, jit_reordered
+from torchitl._core.jit import jit_helper, jit_reordered, jit_subroutine
 from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba.arrays import Array, as_array
+from torchitl.kernels.numba.simd.lane_memory import aligned_zeros
 from torchitl.kernels.operations.rms_width import (
     BULK,
     FAR,
@@ -78,7 +79,7 @@ def _fill_widths(points: Array, own: Array, least: float, widths: Array, gradien
             _fill_gradient(x, weights, squares, means, variances[:rounds], width, gradients[s])
 
 
-@jit_reordered
+@jit_subroutine
 def _fill_round(x: Array, weights: Array, mean: Array, squares: Array) -> float:
     """Normalise the weights, fill their mean and the squares from it, and return the variance."""
     total, heaviest = 0.0, 0
@@ -98,7 +99,7 @@ def _fill_round(x: Array, weights: Array, mean: Array, squares: Array) -> float:
     return variance
 
 
-@jit_reordered
+@jit_subroutine
 def _remove_far_outliers(
     x: Array, from_mean: Array, weights: Array, squares: Array
 ) -> tuple[bool, bool]:
@@ -109,16 +110,16 @@ def _remove_far_outliers(
         ties += weights[i] * (squares[i] == 0)
         largest = max(largest, squares[i] * (weights[i] > 0))
     for i in range(len(x)):
-        near += weights[i] * (FAR**2 * squares[i] < largest)
+        near += weights[i] * (FAR * FAR * squares[i] < largest)
     if ties > MOSTLY_TIED or not near >= BULK - LEVEL_MARGIN:
         return ties > MOSTLY_TIED, False
-    limit = FAR**2 * squares[_index_of_quantile(squares, weights, BULK)]
+    limit = FAR * FAR * squares[_index_of_quantile(squares, weights, BULK)]
     for i in range(len(x)):
         weights[i] *= squares[i] <= limit
     return False, True
 
 
-@jit_reordered
+@jit_subroutine
 def _index_of_quantile(values: Array, weights: Array, level: float) -> int:
     """By quickselect, whose guesses jump about so that no order of the values slows it."""
     size, missing, place = len(values), level - LEVEL_MARGIN, 0.0
@@ -149,16 +150,16 @@ def _row(x: Array, i: int) -> Array:
     return row
 
 
-@jit_reordered
+@jit_subroutine
 def _fill_squares(x: Array, origin: Array, squares: Array) -> None:
     for i in range(len(x)):
         square = 0.0
         for k in range(len(origin)):
-            square += (x[i, k] - origin[k]) ** 2
+            square += (x[i, k] - origin[k]) * (x[i, k] - origin[k])
         squares[i] = square
 
 
-@jit_reordered
+@jit_subroutine
 def _fill_gradient(
     x: Array,
     weights: Array,
@@ -171,19 +172,23 @@ def _fill_gradient(
     """The rounds in reverse. `by_name` is the width's derivative by that quantity."""
     count, dimensions = x.shape
     last = len(variances) - 1
-    by_squares, by_means = np.zeros((last + 1, count)), np.zeros((last + 1, dimensions))
+    by_squares = aligned_zeros((last + 1, count), means)
+    by_means = aligned_zeros((last + 1, dimensions), means)
     by_variance = by_floor = 1 / (4 * width)
     for r in range(last, -1, -1):
         # A variance is least at its own mean, so a mean acts only through the next weights.
         if r < last:
             _fill_offset_sum(x, by_squares[r], means[r], by_means[r])
-            by_means[r] *= -2
+            for k in range(dimensions):
+                by_means[r, k] *= -2
         if not r:
             by_variance += by_floor * RELATIVE_FLOOR
         for i in range(count):
             by_squares[r, i] += by_variance * weights[r, i]
         if r:
-            mean_square, by_earlier = np.sum(weights[r] * squares[r]), 0.0
+            mean_square = by_earlier = 0.0
+            for i in range(count):
+                mean_square += weights[r, i] * squares[r, i]
             for i in range(count):
                 by_weight = by_variance * (squares[r, i] - mean_square)
                 for k in range(dimensions if r < last else 0):
@@ -203,10 +208,11 @@ def _fill_gradient(
             gradient[i, k] = 2 * by_squares[0, i] * (x[i, k] - means[0, k])
 
 
-@jit_reordered
+@jit_subroutine
 def _fill_offset_sum(x: Array, weights: Array, origin: Array, total: Array) -> None:
     """`Σ weights_i (x_i - origin)`."""
-    total[:] = 0
+    for k in range(len(total)):
+        total[k] = 0
     for i in range(len(x)):
         weight = weights[i]
         for k in range(len(total)):

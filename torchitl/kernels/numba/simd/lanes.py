@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 from numba import config, types
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from torchitl._core.private import cgutils, target_features
 
 # Not the host's own, or code that was cached for a generic processor could have another width.
 _FEATURES = target_features()
-_REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
-ROW_BYTES = 2 * _REGISTER_BYTES
-ROWS = 8 if _REGISTER_BYTES == 64 else 4  # a block takes half of the registers
+REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
+ROW_BYTES = 2 * REGISTER_BYTES
+ROWS = 8 if REGISTER_BYTES == 64 else 4  # a block takes half of the registers
 
 _INT32 = ir.IntType(32)
 
@@ -179,18 +179,22 @@ def rowwise(kinds: tuple[Any, ...], emit: Callable[..., Any]) -> Any:
 
 
 def _define_operator(python_operator: Any, instruction: str) -> None:
-    @intrinsic
-    def apply(_: Any, left: Any, right: Any) -> Any:
-        return rowwise((left, right), lambda code, *row: getattr(code.builder, instruction)(*row))
+    """Not as an overload, of which numba would compile a function for each pair of types."""
 
-    def select(left: Any, right: Any) -> Any:
+    def emit(code: Emitter, *row: Any) -> Any:
+        return getattr(code.builder, instruction)(*row)
+
+    def result_type(left: Any, right: Any) -> Any:
         if isinstance(left, Lanes) or isinstance(right, Lanes):
-            return lambda left, right: apply(left, right)
+            return rowwise((left, right), emit)[0].return_type
         return None
 
-    # numba compares the annotations of `select` with those of the lambda.
-    select.__annotations__.clear()
-    overload(python_operator, jit_options={"forceinline": True})(select)
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return rowwise(signature.args, emit)[1](context, builder, signature, values)
+
+    type_callable(python_operator)(lambda context: result_type)
+    for kinds in (Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes):
+        lower_builtin(python_operator, *kinds)(generate)
 
 
 _define_operator(operator.add, "fadd")
