@@ -1,6 +1,6 @@
 """Time value and gradient beside the peers and the targets, on one thread.
 
-python scripts/benchmarks/speed.py [mee] [entropy] [measures] [options] [large]
+python scripts/benchmarks/speed.py [entropy] [measures] [options] [large]
 """
 
 import sys
@@ -22,41 +22,6 @@ ENTROPY_TARGETS = {
     1024: {1: 10, 3: 5, 16: 3, 64: 2, 512: 1.5},
     4096: {1: 200, 3: 25, 16: 10, 64: 2.5, 512: 1.5},
 }
-
-
-def mee() -> None:
-    print_header("errors x outputs", "`MEELoss`, ms", "`nn.MSELoss`, ms", "ratio", "target")
-    for shape, target in [
-        ((256, 1), 3),
-        ((1024, 1), 4),
-        ((4096, 1), 10),
-        ((256, 12), 10),
-        ((10**5, 1), ""),
-        ((10**6, 1), ""),
-    ]:
-        predicted, wanted = torch.zeros(shape, requires_grad=True), torch.empty(shape).cauchy_()
-
-        def step(
-            loss: torch.nn.Module,
-            predicted: torch.Tensor = predicted,
-            wanted: torch.Tensor = wanted,
-        ) -> None:
-            predicted.grad = None
-            loss(predicted, wanted).backward()
-
-        losses = {"mee": torchitl.MEELoss(), "mse": torch.nn.MSELoss()}
-        ours, mse = time_side_by_side(
-            {name: partial(step, loss) for name, loss in losses.items()}, 1, 15
-        ).values()
-        print_row(
-            [
-                f"{shape[0]:,} x {shape[1]}",
-                milliseconds(ours),
-                milliseconds(mse),
-                f"{ours / mse:.1f}",
-                target,
-            ]
-        )
 
 
 def entropy() -> None:
@@ -165,6 +130,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.manual_seed(0)
     print(machine())
-    tables = {table.__name__: table for table in (mee, entropy, measures, options, large)}
+    tables = {table.__name__: table for table in (entropy, measures, options, large)}
     for name in sys.argv[1:] or tables:
         tables[name]()

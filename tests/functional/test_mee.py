@@ -139,6 +139,87 @@ def test_is_its_formula_with_weights(backend, sigma, kind, shape):
     assert_near(gradients["input"], slopes["input"], 2e-5)
 
 
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(st.integers(1, 400), st.floats(-3, 9), st.floats(0, 1), st.floats(0.02, 3), st.booleans())
+def test_a_second_cluster_counts_at_any_distance(count, log_distance, share, width, weighted):
+    """Its errors still feel each other, wherever float32 can tell them apart."""
+    torch.manual_seed(count)
+    target = torch.randn(count, 2) - 10**log_distance * (torch.rand(count, 2) < share**2)
+    weights = torch.rand(count, 2) ** 4 if weighted else torch.ones(count, 2)
+    exact = {"input": 0 * target.double(), "target": target.double(), "weights": weights.double()}
+    arguments = {"input": 0 * target, "target": target, "weights": weights if weighted else None}
+    setting = {"width": width, "tail": 0.1}
+    expected, slopes = value_and_gradients(dense.mee_loss, exact | setting, ["input"])
+    with torchitl.use_backend("numba"):
+        value, gradients = value_and_gradients(F.mee_loss, arguments | setting, ["input"])
+    assert_near(value, expected, 1e-5)
+    assert_near(gradients["input"], slopes["input"], 1e-5)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((16, 48, 301), -1), ((8, 3, 70, 90), 1)])
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_large_input_is_the_mean_of_its_outputs(monkeypatch, shape, axis, weighted, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    target = torch.empty(shape[::-1]).cauchy_().permute(*reversed(range(len(shape))))
+    weights = torch.rand(shape) * (torch.rand(shape) > 0.3) if weighted else torch.ones(shape)
+    input = torch.zeros(shape, requires_grad=True)
+    value = F.mee_loss(input, target, weights=weights if weighted else None, output_dim=axis)
+    outputs = zip(*(each.unbind(axis) for each in (input, target, weights)), strict=True)
+    expected = sum(w.sum() * F.mee_loss(x, y, weights=w, output_dim=None) for x, y, w in outputs)
+    expected = expected / weights.sum()
+    assert_near(value, expected, 1e-5)
+    assert_near(*(torch.autograd.grad(each, input)[0] for each in (value, expected)), 1e-5)
+
+
+@each_backend
+@pytest.mark.parametrize("sigma", [[0.4], [0.05, 1.0, 30.0]])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_learned_width_gets_its_gradient(backend, sigma, weighted):
+    arguments = {
+        "input": torch.zeros(50, 3),
+        "target": torch.empty(50, 3).cauchy_(),
+        "sigma": torch.tensor(sigma),
+    } | ({"weights": torch.rand(50, 3)} if weighted else {})
+    exact, wanted = {name: each.double() for name, each in arguments.items()}, ["input", "sigma"]
+    expected, slopes = value_and_gradients(dense.mee_loss, exact, wanted)
+    with torchitl.use_backend(backend):
+        value, gradients = value_and_gradients(F.mee_loss, arguments, wanted)
+    assert_near(value, expected, 1e-5)
+    for name in wanted:
+        assert_near(gradients[name], slopes[name], 1e-5)
+
+
+@each_backend
+@pytest.mark.parametrize("loss", [F.mee_loss, F.correntropy_loss])
+@pytest.mark.parametrize("sigma", [None, 1.0, "silverman"])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_a_target_that_is_not_finite_shows(backend, loss, sigma, bad):
+    target = torch.randn(40, 2)
+    target[7, 1] = bad
+    with torchitl.use_backend(backend):
+        assert loss(torch.zeros(40, 2, requires_grad=True), target, sigma).isnan()
+
+
+@each_backend
+@pytest.mark.parametrize("shape", [(1,), (6,), (7, 3), (4, 5, 2)])
+@pytest.mark.parametrize("zeros", [0, 0.6, 1])
+def test_correntropy_takes_each_width_from_the_errors_that_are_not_0(backend, shape, zeros):
+    def expected(input, target):
+        errors = (target - input).reshape(-1, shape[-1] if len(shape) > 1 else 1)
+        medians = errors.detach().abs().where(errors != 0, torch.nan).nanquantile(0.5, 0)
+        return 1 - (-((errors / (2.11 * 1.4826 * medians.nan_to_num(1))) ** 2) / 2).exp().mean()
+
+    target = torch.empty(shape).cauchy_() * (torch.rand(shape) >= zeros)
+    arguments = {"input": torch.zeros(shape), "target": target}
+    reference, slopes = value_and_gradients(expected, {k: v.double() for k, v in arguments.items()})
+    with torchitl.use_backend(backend):
+        value, gradients = value_and_gradients(F.correntropy_loss, arguments)
+    assert_near(value, reference, 1e-5)
+    for name in arguments:
+        assert_near(gradients[name], slopes[name], 1e-5)
+
+
 def _pulls(target, **settings):
     """Each element's gradient, in units of the L1 loss's."""
     input = torch.zeros_like(target, requires_grad=True)

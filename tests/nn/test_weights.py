@@ -83,6 +83,17 @@ def test_equal_weights_change_nothing(backend, make, weight, count):
     assert_same(run(make(), target, torch.tensor(weight)), run(make(), target))
 
 
+@pytest.mark.parametrize("shape", [(2,), (9,), (60, 3)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_back_ends_agree_on_weighted_correntropy(shape, dtype):
+    target = (noise(*shape) * (torch.rand(shape) > 0.2)).to(dtype)
+    for weights in (torch.rand(shape) ** 3, torch.rand(shape) > 0.4):
+        with torchitl.use_backend("torch"):
+            expected = run(torchitl.CorrentropyLoss(), target, weights)
+        with torchitl.use_backend("numba"):
+            assert_same(run(torchitl.CorrentropyLoss(), target, weights), expected)
+
+
 @each(PER_ELEMENT)
 def test_weights_hold_per_output(backend, make):
     target = noise(5, 12, 4) * torch.tensor([0.1, 1, 6, 1])

@@ -54,6 +54,8 @@ def sample_weights(weights: Tensor, requirement: str) -> Tensor:
     """From the weights of elements, (N,) or (..., N, d), to those of samples, (..., N)."""
     if weights.ndim < 2:
         return weights.reshape(-1)
+    if weights.shape[-1] == 1:
+        return weights.squeeze(-1)
     alike = (weights == weights[..., :1]).all(-1)
     if can_read(alike) and not alike.all() and weights.isfinite().all():
         raise ValueError(f"weights must {requirement}")
@@ -106,6 +108,8 @@ class Unreduced:
     def _values(self, arguments: Any) -> Tensor:
         """As under any elementwise loss, a missing target spoils only its own element."""
         errors = kept_errors(arguments.input, arguments.target, arguments.weights)
+        if can_read(errors) and math.isfinite(errors.detach().sum().item()):
+            return self.elements(arguments)
         finite = errors.isfinite()
         weights = finite.to(errors.dtype) * (1 if arguments.weights is None else arguments.weights)
         values = self.elements(arguments._replace(weights=weights))
@@ -113,9 +117,10 @@ class Unreduced:
 
     def _portable(self, arguments: Any, wanted: Wanted, backend: Backend) -> Result:
         def pullback(grad: Tensor) -> Mapping[str, Tensor]:
+            weights = grad.abs()
             with use_backend(backend.name):
-                weighted = vjp(self.loss, arguments._replace(weights=grad.abs()), wanted)[1]
-                return _with_signs(weighted(grad.abs().sum()), grad)
+                weighted = vjp(self.loss, arguments._replace(weights=weights), wanted)[1]
+                return _with_signs(weighted(weights.sum()), grad)
 
         with use_backend(backend.name), torch.no_grad():
             return self._values(arguments), pullback

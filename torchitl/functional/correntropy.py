@@ -1,11 +1,11 @@
 """Correntropy: the kernel between paired samples."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchitl._core.autograd import needs_gradient
 from torchitl._core.inputs import check_flag, paired, result_dtype
 from torchitl.functional._estimates import in_one_space
 from torchitl.functional._joint import check_same_count
@@ -18,18 +18,17 @@ from torchitl.functional._reduction import (
     sample_weights,
     summed,
 )
-from torchitl.functional._sigma import Sigma, checked_sigma, resolve_sigma
+from torchitl.functional._sigma import Sigma, checked_sigma, is_fixed_number, resolve_sigma
 from torchitl.kernels import Width
+from torchitl.kernels.engine import Operation
 from torchitl.kernels.means import weighted_mean
+from torchitl.kernels.operations.correntropy import WIDTH_PER_MEDIAN, Correntropy
 from torchitl.kernels.operations.error_statistics import (
     as_shares,
     kept_errors,
     median_size,
     per_set,
 )
-
-_WELSCH_WIDTH = 2.11  # standard deviations; it keeps 95% of the MSE's efficiency on normal errors
-_MAD_TO_STD = 1.4826
 
 
 def correntropy(
@@ -99,15 +98,17 @@ def correntropy_loss(
     """
     predicted, wanted = paired(input=input, target=target)
     check_reduction(reduction)
+    if isinstance(sigma, Tensor) and is_fixed_number(sigma):
+        sigma = sigma.item()
     sigma = None if sigma is None else checked_sigma("sigma", sigma)
     weights = None if weights is None else element_weights(weights, predicted)
-    arguments = CorrentropyArguments(predicted, wanted, weights, sigma)
+    arguments = Correntropy(predicted, wanted, weights, sigma)
     if reduction == "none":
         loss = _unreduced(arguments, separable=isinstance(sigma, (float, Tensor)))
     else:
         loss = _loss(arguments)
         loss = summed(loss, input, weights) if reduction == "sum" else loss
-    return loss.to(result_dtype(input, target))
+    return loss if loss.dtype == input.dtype else loss.to(result_dtype(input, target))
 
 
 def welsch_widths(errors: Tensor, weights: Tensor | None = None) -> Tensor:
@@ -120,24 +121,25 @@ def welsch_widths(errors: Tensor, weights: Tensor | None = None) -> Tensor:
         errors, shares = errors.where(weights != 0, 0), as_shares(weights.to(errors))
         shares = shares.flatten(0, -2).mT
     sizes = median_size(errors.flatten(0, -2).mT, shares).mT
-    return (_WELSCH_WIDTH * _MAD_TO_STD * sizes).masked_fill(sizes == 0, 1)
+    return (WIDTH_PER_MEDIAN * sizes).masked_fill(sizes == 0, 1)
 
 
-class CorrentropyArguments(NamedTuple):
-    """The checked arguments of `correntropy_loss`."""
-
-    input: Tensor
-    target: Tensor
-    weights: Tensor | None
-    sigma: Sigma | None
+class UnreducedCorrentropy(Correntropy):
+    """The same arguments, for a loss in the input's shape."""
 
 
-def _loss(arguments: CorrentropyArguments) -> Tensor:
+def _loss(arguments: Correntropy) -> Tensor:
+    _, _, weights, sigma = arguments
+    has_fast_form = (sigma is None or isinstance(sigma, float)) and not needs_gradient([weights])
+    return _operation(arguments) if has_fast_form else _reference(arguments)
+
+
+def _reference(arguments: Correntropy) -> Tensor:
     losses, weights = _elements(arguments), arguments.weights
     return losses.mean() if weights is None else (losses * as_shares(weights)).sum()
 
 
-def _elements(arguments: CorrentropyArguments) -> Tensor:
+def _elements(arguments: Correntropy) -> Tensor:
     input, target, weights, sigma = arguments
     shape = input.shape if input.ndim > 1 else (-1, 1)
     errors = kept_errors(input, target, weights).reshape(shape)
@@ -161,7 +163,8 @@ def _elements(arguments: CorrentropyArguments) -> Tensor:
     return losses if input.ndim > 1 else losses.reshape(losses.shape[:-2] + input.shape)
 
 
-_unreduced = Unreduced(CorrentropyArguments, _loss, _elements)
+_unreduced = Unreduced(UnreducedCorrentropy, lambda each: _loss(Correntropy(*each)), _elements)
+_operation = Operation(Correntropy, reference=_reference, result=None)
 
 
 def _exponents(differences: Tensor, width: Width) -> Tensor:

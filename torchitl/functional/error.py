@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchitl._core.autograd import needs_gradient
-from torchitl._core.devices import widest_float
+from torchitl._core.devices import can_read, widest_float
 from torchitl._core.inputs import as_number, as_positive, paired, result_dtype
 from torchitl.functional._reduction import (
     Reduction,
@@ -25,7 +25,13 @@ from torchitl.kernels.operations.error_statistics import (
     per_set,
     pull_limit,
 )
-from torchitl.kernels.operations.mee import FLAT_KERNEL, MEE, VALUE_LIMIT, least_spread
+from torchitl.kernels.operations.mee import (
+    FLAT_KERNEL,
+    MEE,
+    VALUE_LIMIT,
+    MEEWithWidths,
+    least_spread,
+)
 
 
 def mee_loss(
@@ -172,6 +178,8 @@ def _losses(errors: Tensor, shares: Tensor | None, settings: MEE) -> Tensor:
 
     if settings.sigma is None:
         sigma: Width = settings.width * spread
+    elif isinstance(settings, MEEWithWidths):
+        sigma = settings.sigma
     else:
         sigma = _given_widths(errors, shares, settings.sigma)
     # A kernel that is wider than the bulk pulls like the MSE up to σ, so r must cover that range.
@@ -221,12 +229,23 @@ _operation = Operation(
 )
 
 
+_with_widths = Operation(MEEWithWidths, reference=_reference, result=None)
+
+
 def _loss(arguments: MEE) -> Tensor:
-    sigma, weights = arguments.sigma, arguments.weights
-    has_fast_form = sigma is None or isinstance(sigma, float)
-    if has_fast_form and (weights is None or not needs_gradient([weights])):
+    input, target, weights, sigma, width, _, axis, _ = arguments
+    if weights is not None and needs_gradient([weights]):
+        return _reference(arguments)
+    if sigma is None or isinstance(sigma, float):
         return _operation(arguments)
-    return _reference(arguments)
+    if not can_read(input):
+        return _reference(arguments)
+    errors = output_rows(target.detach() - input.detach(), axis)
+    weights = None if weights is None else output_rows(weights, axis)
+    widths = kernel_widths(errors, weights, sigma, width)
+    if not isinstance(widths, Tensor):
+        widths = errors.new_full((len(errors), 1), widths)
+    return _with_widths(MEEWithWidths(*arguments)._replace(sigma=widths))
 
 
 class UnreducedMEE(MEE):
@@ -237,10 +256,9 @@ def _elements(arguments: UnreducedMEE) -> Tensor:
     """Each output's loss, dealt out in proportion to the size of its errors. So a masked mean
     still follows the errors that the mask keeps."""
     input, target, weights, _, _, _, axis, _ = arguments
-    assert weights is not None
     sizes = kept_errors(input, target, weights).abs()
-    shares = per_set(per_output(as_shares(weights), axis))[0]
-    means = mean(per_output(sizes, axis), shares)
+    shares = None if weights is None else per_set(output_rows(as_shares(weights), axis))[0]
+    means = mean(output_rows(sizes, axis), shares)
     losses = _loss(MEE(*arguments)._replace(each_output=True))[:, None]
     shape = [-1 if index == axis else 1 for index in range(input.ndim)]
     return sizes * (losses / means).where(means != 0, 0).reshape(shape)

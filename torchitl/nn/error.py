@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from torchitl import distributed
+from torchitl._core.devices import can_read
 from torchitl._core.inputs import check_tensor, paired, result_dtype
 from torchitl.distributed.exchange import gather_each
 from torchitl.functional import correntropy_loss, mee_loss, quadratic_entropy
@@ -126,7 +127,9 @@ class ErrorEntropyLoss(KernelLoss):
             "be equal for all outputs of a sample, as ErrorEntropyLoss takes their joint entropy; "
             "MEELoss takes one weight per element",
         )
-        empty = (weights == 0).all(-1)
+        empty = ~weights.any(-1)
+        if can_read(empty) and not empty.any():
+            return quadratic_entropy(errors, sigma, weights=weights).to(result_dtype(input, target))
         entropy = quadratic_entropy(errors, sigma, weights=weights + empty[..., None])
         return entropy.masked_fill(empty, 0).to(result_dtype(input, target))
 

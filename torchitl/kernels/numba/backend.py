@@ -3,8 +3,9 @@
 import torch
 
 from torchitl.kernels.interface import Backend
-from torchitl.kernels.numba.fast_forms import entropy, mee, sums
+from torchitl.kernels.numba.fast_forms import entropy, sums
 from torchitl.kernels.numba.fast_forms.cauchy_schwarz import cauchy_schwarz
+from torchitl.kernels.numba.fast_forms.errors import correntropy, mee
 from torchitl.kernels.numba.fast_forms.hsic import dependence
 from torchitl.kernels.numba.fast_forms.mmd import mmd
 from torchitl.kernels.numba.fast_forms.pair_median import pair_median
@@ -12,10 +13,11 @@ from torchitl.kernels.numba.fast_forms.rms_width import rms_width
 from torchitl.kernels.numba.moments import moments
 from torchitl.kernels.numba.two_pass.slope import field_slope
 from torchitl.kernels.operations.cauchy_schwarz import CSDivergence
+from torchitl.kernels.operations.correntropy import Correntropy
 from torchitl.kernels.operations.hsic import HSIC
 from torchitl.kernels.operations.log_sum import FieldSlope, LogSum
 from torchitl.kernels.operations.measures import CSInformation, EntropyAtOwnWidth, QuadraticEntropy
-from torchitl.kernels.operations.mee import MEE
+from torchitl.kernels.operations.mee import MEE, MEEWithWidths
 from torchitl.kernels.operations.mmd import MMD
 from torchitl.kernels.operations.pair_median import PairMedian
 from torchitl.kernels.operations.rms_width import RmsWidth
@@ -36,6 +38,8 @@ BACKEND = Backend(
         CSDivergence: cauchy_schwarz,
         SharedFields: sums.shared_fields,
         MEE: mee.loss,
+        MEEWithWidths: mee.loss,
+        Correntropy: correntropy.loss,
         RmsWidth: rms_width,
         PairMedian: pair_median,
         MMD: mmd,

@@ -54,6 +54,10 @@ class MEE(NamedTuple):
     each_output: bool = False  # give the outputs' own losses, (K,), and no gradient
 
 
+class MEEWithWidths(MEE):
+    """The same arguments, with a `sigma` for each output, (K, 1), that may take a gradient."""
+
+
 def least_spread(dtype: torch.dtype) -> float:
     """A floor for the spread, at which its square and its inverse are still in range."""
     return float(torch.finfo(dtype).tiny ** 0.5)

@@ -45,8 +45,7 @@ def loss(moments: Callable[[Pairs, Need], Moments], arguments: mee.MEE, wanted: 
     count = errors.shape[-1] if shares is None else 1
     potential = mean(zeroth, own).div_(count)
     excess = potential.pow(-2).sub_(1).to(errors.dtype)
-    if may_be_wide:
-        excess = within.where(within < mee.FLAT_KERNEL, excess)
+    excess = within.where(within < mee.FLAT_KERNEL, excess)
 
     # Each term is divided by the size before it is squared, which keeps it in range.
     relative_sigma, clipped = sigma / size, distances.minimum(mee.VALUE_LIMIT * size)

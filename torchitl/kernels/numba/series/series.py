@@ -77,7 +77,7 @@ def _points_per_cell(quadrature: Quadrature, dimensions: int) -> float:
 
 
 @functools.cache
-def _profile(quadrature: Quadrature) -> tuple[Array, Array]:
+def window_profile(quadrature: Quadrature) -> tuple[Array, Array]:
     """The `profile` and `terms` of `grid`. The polynomials are more exact than the rule."""
     terms = 8 if quadrature is COARSE else 14
     places = np.polynomial.chebyshev.chebpts1(4 * terms) / 2
@@ -118,7 +118,7 @@ def _sum_on_grid(job: Job, sums: Sums, quadrature: Quadrature, logs: bool) -> Ar
     found = _locate(job, quadrature, 16 + int(points / _points_per_cell(quadrature, dimensions)))
     if found is None:
         return None
-    loops, profile, nodes = _LOOPS[dimensions], _profile(quadrature), 2 * quadrature.window
+    loops, profile, nodes = _LOOPS[dimensions], window_profile(quadrature), 2 * quadrature.window
     duration = sets * points * NANOSECONDS_PER_POINT[dimensions] * _cost(quadrature, dimensions)
     threads = thread_count(duration / 2)
     weights = None if job.weights is None else job.weights.reshape(-1)

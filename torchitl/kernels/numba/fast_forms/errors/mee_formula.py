@@ -1,4 +1,4 @@
-"""The MEE loss on the CPU, in one call. `functional.error` has the formula.
+"""The compiled steps of the MEE loss. `functional.error` has the formula.
 
 Arrays hold one row per output. `shares` are weights whose rows sum to 1, or None for equal ones;
 an argument that is None is compiled away.
@@ -7,81 +7,19 @@ an argument that is None is compiled away.
 import math
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from torchitl._core.jit import jit_helper, jit_optional, jit_reordered
-from torchitl.kernels.interface import Result, Wanted
-from torchitl.kernels.numba.arrays import Array, Job, as_array
-from torchitl.kernels.numba.moments import array_moments
+from torchitl.kernels.numba.arrays import Array
+from torchitl.kernels.numba.simd.lane_memory import aligned_zeros
 from torchitl.kernels.operations import mee
 from torchitl.kernels.operations.sums import NEAR_ONE
-from torchitl.kernels.pairs import TOTAL_NEED
-
-_LEAST_SPREAD = {dtype: mee.least_spread(dtype) for dtype in (torch.float32, torch.float64)}
-
-
-def loss(arguments: mee.MEE, wanted: Wanted) -> Result | None:
-    input, target, weights, sigma, width, tail, axis, each_output = arguments
-    if input.numel() > mee.MAX_FUSED_ERRORS:
-        return None
-    shape, least = input.shape, _LEAST_SPREAD[input.dtype]
-    layout = (-1, 1, 1) if axis is None else (math.prod(shape[:axis]), shape[axis], -1)
-    grid = (target - input).numpy(force=True).reshape(layout)
-    errors = _as_rows(grid)
-    outputs = len(errors)
-
-    # Each output's part in the mean, and its s, m and σ.
-    parts, bulk, sigmas = np.empty(outputs), np.empty((outputs, 2)), np.empty((outputs, 1))
-    if weights is None:
-        shares = None
-        parts.fill(1 / outputs)
-        ordered = errors.copy()
-        ordered.sort()
-        _find_bulk(ordered, sigma or 0.0, width, least, bulk, sigmas)
-    else:
-        shares = _as_rows(as_array(weights, layout))
-        _normalise(errors, shares, parts)
-        _find_weighted_bulk(
-            errors, shares, errors.argsort(), sigma or 0.0, width, least, bulk, sigmas
-        )
-
-    job, need = Job(errors[..., None], None, sigmas, shares), TOTAL_NEED[bool(wanted)]
-    sums, _ = array_moments(job, need)
-    if errors.itemsize == 4 and (sigma or width > 1) and _any_near_one(sums.zeroth, shares):
-        errors = errors.astype(np.float64)
-        shares = None if shares is None else shares.astype(np.float64)
-        sums, _ = array_moments(job._replace(x=errors[..., None], weights=shares), need)
-
-    losses, slopes = np.empty(outputs), sums.first.reshape(outputs, -1)
-    value = _combine(errors, shares, sums.zeroth, slopes, bulk, sigmas, parts, tail, least, losses)
-    if each_output:
-        return torch.from_numpy(losses.astype(grid.dtype)), None
-    pullback = mee.pullback_of(_from_rows(slopes, grid, shape), wanted) if wanted else None
-    return torch.scalar_tensor(value, dtype=input.dtype), pullback
-
-
-def _as_rows(grid: Array) -> Array:
-    """From (outer, output, inner) to (output, sample)."""
-    return np.ascontiguousarray(grid.transpose(1, 0, 2)).reshape(grid.shape[1], -1)
-
-
-def _from_rows(rows: Array, like: Array, shape: torch.Size) -> Tensor:
-    grid = rows.reshape(len(rows), len(like), -1).transpose(1, 0, 2)
-    return torch.from_numpy(np.ascontiguousarray(grid, like.dtype).reshape(shape))
-
-
-def _any_near_one(zeroth: Array, shares: Array | None) -> bool:
-    """Whether float32 keeps too few digits of some output's 1 - v."""
-    potentials = zeroth.mean(1) / zeroth.shape[1] if shares is None else (zeroth * shares).sum(1)
-    return bool(potentials.max() > math.exp(NEAR_ONE))
+from torchitl.kernels.quadrature import COARSE_MIN_FIRST
 
 
 @jit_reordered
-def _normalise(errors: Array, weights: Array, parts: Array) -> None:
+def normalise(errors: Array, weights: Array, whole: float, parts: Array) -> None:
     """Turn the weights into shares, and clear the errors that they leave out."""
     outputs, count = errors.shape
-    whole = 0.0
     for k in range(outputs):
         total = 0.0
         for i in range(count):
@@ -89,16 +27,11 @@ def _normalise(errors: Array, weights: Array, parts: Array) -> None:
             errors[k, i] = errors[k, i] if weights[k, i] != 0 else 0
         for i in range(count):
             weights[k, i] = weights[k, i] / total if total != 0 else 1 / count
-        parts[k] = total
-        whole += total
-    for k in range(outputs):
-        parts[k] = parts[k] / whole if whole != 0 else 0
+        parts[k] = total / whole if whole != 0 else 0
 
 
 @jit_reordered
-def _find_bulk(
-    ordered: Array, sigma: float, width: float, least: float, bulk: Array, sigmas: Array
-) -> None:
+def find_bulk(ordered: Array, width: float, least: float, bulk: Array, sigmas: Array) -> None:
     outputs, count = ordered.shape
     gaps = count * mee.BULK_PER_MILLION // 1_000_000
     for k in range(outputs):
@@ -108,26 +41,24 @@ def _find_bulk(
             shortest = length if length < shortest else shortest
         spread = _spread(shortest, count, least)
         _locate(row, None, (row[count - 1 - gaps], row[gaps]), spread, bulk[k])
-        sigmas[k, 0] = sigma if sigma else width * spread
+        sigmas[k, 0] = width * spread
 
 
 @jit_reordered
-def _find_weighted_bulk(
-    errors: Array,
+def find_weighted_bulk(
+    ordered: Array,
     shares: Array,
-    order: Array,
-    sigma: float,
     width: float,
     least: float,
     bulk: Array,
     sigmas: Array,
 ) -> None:
-    outputs, count = errors.shape
-    before = np.empty(count + 1)  # the share of the errors ahead of each place in the order
+    outputs, count = ordered.shape
+    before = aligned_zeros((count + 1,), bulk)  # the share of the errors ahead of each
     for k in range(outputs):
-        row, places, total, squares = errors[k], order[k], 0.0, 0.0
+        row, total, squares = ordered[k], 0.0, 0.0
         for i in range(count):
-            share = np.float64(shares[k, np.uint64(places[i])])
+            share = np.float64(shares[k, i])
             before[i] = total
             total += share
             squares += share * share
@@ -138,15 +69,15 @@ def _find_weighted_bulk(
             wanted = before[start] + mee.BULK * total
             if not wanted <= total:
                 break
-            while before[end + 1] < wanted:
+            while before[np.uint64(end + 1)] < wanted:
                 end += 1
-            low = row[places[start]]
-            high = high if start else row[places[end]]
-            length = row[places[end]] - low
+            low = row[start]
+            high = high if start else row[np.uint64(end)]
+            length = row[np.uint64(end)] - low
             shortest = length if length < shortest else shortest
         spread = _spread(shortest, total * total / squares, least)
         _locate(row, shares[k], (low, high), spread, bulk[k])
-        sigmas[k, 0] = sigma if sigma else width * spread
+        sigmas[k, 0] = width * spread
 
 
 @jit_helper
@@ -176,10 +107,10 @@ def _locate(
 
 
 @jit_reordered
-def _combine(
+def combine(
     errors: Array,
     shares: Array | None,
-    zeroth: Array,
+    totals: Array,
     slopes: Array,
     bulk: Array,
     sigmas: Array,
@@ -187,45 +118,50 @@ def _combine(
     tail: float,
     least: float,
     losses: Array,
-) -> float:
-    """Write each output's loss, and return their mean. `slopes` holds the first moments, if any,
-    and they become the gradient by the input."""
-    mean = 0.0
+    by_sigma: Array,
+) -> tuple[float, bool]:
+    """Write each output's loss. `totals` are the kernel sums. The first moments in `slopes`, if
+    any, become the gradient by the input, and the sums of the second in `by_sigma` that by σ.
+
+    Return the losses' part of the mean, and whether the coarse series was exact enough for all.
+    """
+    mean, all_exact = 0.0, True
     for k in range(len(errors)):
-        losses[k] = _one_output(
-            errors[k], _row(shares, k), zeroth[k], slopes[k],
+        losses[k], by_sigma[k], is_exact = _one_output(
+            errors[k], _row(shares, k), totals[k], slopes[k], by_sigma[k],
             bulk[k], sigmas[k, 0], parts[k], tail, least,
         )  # fmt: skip
         mean += parts[k] * losses[k]
-    return mean
+        all_exact &= is_exact or parts[k] == 0
+    return mean, all_exact
 
 
 @jit_helper
 def _one_output(
     errors: Array,
     shares: Array | None,
-    zeroth: Array,
+    total: float,
     slopes: Array,
+    second: float,
     bulk: Array,
     sigma: float,
     part: float,
     tail: float,
     least: float,
-) -> float:
+) -> tuple[float, float, bool]:
     spread, location = bulk[0], bulk[1]
     # The sums of the distances clipped at each knot, and of their squares clipped at σ.
-    mass = potential = within = at_1 = at_2 = at_4 = at_8 = at_16 = 0.0
+    mass = within = at_1 = at_2 = at_4 = at_8 = at_16 = 0.0
     for i in range(len(errors)):
         share, distance = _share(shares, i), abs(errors[i] - location)
         mass += share
-        potential += share * zeroth[i]
         within += share * _at_most(distance, sigma) ** 2
         at_1 += share * _at_most(distance, spread)
         at_2 += share * _at_most(distance, 2 * spread)
         at_4 += share * _at_most(distance, 4 * spread)
         at_8 += share * _at_most(distance, 8 * spread)
         at_16 += share * _at_most(distance, 16 * spread)
-    potential, within = potential / (mass * mass), math.sqrt(within / mass)
+    potential, within = total / (mass * mass), math.sqrt(within / mass)
     size = math.hypot(spread if within < spread else within, location)
     delta = size * _pull_limit((at_1, at_2, at_4, at_8, at_16), mass * spread)
 
@@ -237,15 +173,23 @@ def _one_output(
         mean_pull += share * _clip(centred, delta)
 
     entropy_pull = (1 - tail) * 2 * sigma / (potential * potential * potential * mass)
+    if within == 0:  # equal errors exert no force, and the series' noise must not stand in for one
+        entropy_pull = 0.0
     common, factor = location - tail * mean_pull / mass, -part / (mass * size)
+    least_pull, margin = COARSE_MIN_FIRST * entropy_pull * potential * mass, 0.0
     for i in range(len(slopes)):
         pull = entropy_pull * slopes[i] + tail * _clip(errors[i] - location, delta) + common
         slopes[i] = pull * factor * _share(shares, i)
+        margin += (pull * pull - least_pull * least_pull) * _share(shares, i) ** 2
 
     is_flat = (within / sigma) ** 2 < mee.FLAT_KERNEL
     power = within * within if is_flat else sigma * sigma * (1 / (potential * potential) - 1)
     scaled = ((1 - tail) * power + tail * huber / mass) / size + location * (location / size)
-    return (scaled + (size - least)) / 2
+    widening = 0.0 if is_flat else power / sigma - 2 * sigma * second / (mass**2 * potential**3)
+    by_sigma = part * (1 - tail) * widening / size
+    # The series' errors are absolute: they show in a tiny pull, and in 1 - v under a wide kernel.
+    is_wide = sigma > spread and potential > math.exp(NEAR_ONE) and not is_flat
+    return (scaled + (size - least)) / 2, by_sigma, not (margin < 0 or is_wide)
 
 
 @jit_helper

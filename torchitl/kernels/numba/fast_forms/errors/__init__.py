@@ -1,0 +1,1 @@
+"""The losses on errors, each in one call."""

@@ -1,0 +1,18 @@
+"""The correntropy loss as an operation. Its reference is in `functional.correntropy`."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+# The default σ over the median size of the errors. It is 2.11 standard deviations of normal errors,
+# at which the loss keeps 95% of the MSE's efficiency.
+WIDTH_PER_MEDIAN = 2.11 * 1.4826
+
+
+class Correntropy(NamedTuple):
+    """The checked arguments of `correntropy_loss`."""
+
+    input: Tensor
+    target: Tensor
+    weights: Tensor | None  # as for `MEE`
+    sigma: Any  # a fast form gets only a float or None
