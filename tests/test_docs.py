@@ -63,6 +63,7 @@ def test_code_blocks_run_and_print_what_they_promise(page, tmp_path):
     runpy.run_path(str(script), {"print": check}, "__main__")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_elsewhere")
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_examples_draw_their_picture(example, tmp_path):

@@ -38,6 +38,28 @@ import torchitl
 torchitl.MEELoss()(x, torch.zeros_like(x)).backward()
 print(time.perf_counter() - start)
 """
+MANY_FIRST_RESULTS = """
+import time, torch
+def samples(*shape):
+    return torch.randn(shape, requires_grad=True)
+start = time.perf_counter()
+import torchitl
+from torchitl import functional as F
+wide, other, outlier = samples(256, 16), samples(256, 16), torch.eye(256, 16)[:, :1] * 1e3
+for value in [
+    *(torchitl.MEELoss()(samples(count, 1), torch.zeros(count, 1)) for count in (128, 4096)),
+    torchitl.EntropyLoss()(wide),
+    torchitl.CSDivergenceLoss()(wide, other),
+    torchitl.MutualInformationLoss()(wide, other),
+    torchitl.MMDLoss()(wide, other),
+    *(F.renyi_divergence(x, other.detach(), 2.0, alpha=1) for x in (wide, wide + outlier)),
+    F.quadratic_entropy(wide, "median", weights=torch.rand(256)),
+    F.quadratic_entropy(wide.double(), 2.0),
+    F.quadratic_entropy(samples(20_000, 2), 0.5),
+]:
+    value.backward()
+print(time.perf_counter() - start)
+"""
 
 
 def in_new_process(code: str, **environment: str) -> float:
@@ -59,14 +81,12 @@ def memory() -> None:
 
 
 def first_result() -> None:
-    print_header("from `import torchitl` to the first `MEELoss` gradient", "cold, s", "cached, s")
-    for count in (128, 4096):
+    print_header("from `import torchitl` to the first gradient", "cold, s", "cached, s")
+    scripts = {f"`MEELoss`, N = {count}": FIRST_RESULT.format(count=count) for count in (128, 4096)}
+    for name, code in (scripts | {"eleven calls of different kinds": MANY_FIRST_RESULTS}).items():
         with tempfile.TemporaryDirectory() as cache:
-            waits = [
-                in_new_process(FIRST_RESULT.format(count=count), NUMBA_CACHE_DIR=cache)
-                for _ in range(2)
-            ]
-        print_row([f"N = {count}", *(f"{wait:.1f}" for wait in waits)])
+            waits = [in_new_process(code, NUMBA_CACHE_DIR=cache) for _ in range(2)]
+        print_row([name, *(f"{wait:.1f}" for wait in waits)])
 
 
 @jit

@@ -76,7 +76,9 @@ def in_one_space(
             f"{tuple(x.shape)} and {tuple(y.shape)}"
         )
     alike = x.dtype == y.dtype and first.shape[:-2] == second.shape[:-2]
-    if alike and _needs_no_conversion(x, sigma) and all(own is None for _, own in weights):
+    for _, own in weights:
+        alike = alike and own is None
+    if alike and _needs_no_conversion(x, sigma):
         return [Parzen(points, None, sigma, x.dtype) for points in (first, second)]  # type: ignore[arg-type]
     sets = {name: first, other_name: second}
     return _estimates(sets, sigma, weights, pool, sigma_name, own_batches)

@@ -67,7 +67,7 @@ class Pull(NamedTuple):
 
 
 def _reference(pull: Pull) -> Tensor:
-    if not can_go_by_rows() or tiled.fits_one_tile(pull.x, pull.y):
+    if not can_go_by_rows() or tiled.is_small(pull.x, pull.y):
         return _value(tiled.differentiable_moments, pull)
     return by_rows(_pull, pull, _runs)
 

@@ -78,7 +78,7 @@ def log_kernel_field(
 
 def _reference(log_sum: LogSum) -> Tensor:
     x, y, _, row_weights, column_weights, per_row, _ = log_sum
-    if not can_go_by_rows() or tiled.fits_one_tile(x, y):
+    if not can_go_by_rows() or tiled.is_small(x, y):
         return _value(tiled.differentiable_moments, log_sum)
     if per_row:
         return by_rows(_log_sum, log_sum, _runs, slope=FieldSlope)

@@ -17,6 +17,7 @@ from torchitl.kernels.torch import series
 from torchitl.kernels.torch.differences import Differences
 from torchitl.kernels.torch.products import Products
 
+_COPIES = 8
 _LOG2_E = math.log2(math.e)
 
 
@@ -66,8 +67,10 @@ def differentiable_runs(
     return [(rows, functools.partial(of_run, rows)) for rows in runs]
 
 
-def fits_one_tile(x: Tensor, y: Tensor | None) -> bool:
-    return len(row_tiles(x, (x if y is None else y).numel())) <= 1
+def is_small(x: Tensor, y: Tensor | None) -> bool:
+    """Whether the differences of all pairs fit one tile, with the copies that autograd keeps."""
+    elements = _COPIES * x.numel() * (x if y is None else y).shape[-2]
+    return elements <= thresholds.TILE_ELEMENTS[device_kind(x)]
 
 
 def row_tiles(x: Tensor, elements_per_row: int, least: int = 1) -> list[slice]:
