@@ -3,11 +3,11 @@
 import collections
 import logging
 import statistics
-import time
 import warnings
 from collections.abc import Callable, Mapping
 
 import pytorch_lightning as pl
+import timing
 import torch
 from torch import Tensor
 
@@ -19,7 +19,7 @@ def time_steps(losses: Mapping[str, Callable[[], Tensor]], parameter: Tensor) ->
 
     class Model(pl.LightningModule):
         def training_step(self, name: str) -> Tensor:
-            starts.append(time.perf_counter())
+            starts.append(timing.clock())
             self.trainer.should_stop = len(starts) > 6 * len(losses) and starts[-1] > starts[0] + 1
             return losses[name]()
 

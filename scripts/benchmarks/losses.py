@@ -4,10 +4,12 @@ python scripts/benchmarks/losses.py [small] [mmd] [hsic] [corners] [values]
 """
 
 import sys
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import snippets
+import timing
 import torch
 from cells import milliseconds
 from timing import machine, print_header, print_row, time_side_by_side
@@ -150,7 +152,7 @@ def values() -> None:
             "the same, with labels",
             normalised(torch.cat([x, y]), 100.0 * (torch.arange(400) < 200)),
             "hyppo's `MMD`",
-            MMD(gamma=gamma).statistic(*arrays),
+            8 * MMD(gamma=gamma).statistic(*arrays),  # it has the factor 2n²m² / (n + m)⁴
         ),
     ]:
         print_row([name, f"{ours:.8g}", peer, f"{theirs:.8g}"])
@@ -159,6 +161,7 @@ def values() -> None:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    timing.clock = time.process_time
     print(machine())
     tables = {table.__name__: table for table in (small, mmd, hsic, corners, values)}
     for name in sys.argv[1:] or tables:

@@ -50,7 +50,8 @@ def silverman(x: Tensor) -> Tensor:
     return factor * torch.minimum(x.std(-2), robust)[..., None, :]
 
 
-RULES = {"median": median, "silverman": silverman}
+# Those who paste a default paste the median heuristic.
+RULES = {"robust_rms": median, "median": median, "silverman": silverman}
 
 
 def keops_entropy(x: Tensor, sigma: float) -> Tensor:

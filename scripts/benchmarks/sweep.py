@@ -1,18 +1,23 @@
 """Race randomly drawn cells, so that nothing can be tuned to them, and list the worst first.
 
-python scripts/benchmarks/sweep.py [--cells 60] [--seed 0] [--chart sweep.png]
+python scripts/benchmarks/sweep.py [--cells 60] [--seed 0] [--chart sweep.png] [--log sweep.jsonl]
 """
 
 import argparse
+import json
 import math
 import random
 import statistics
 import sys
+import time
+from pathlib import Path
 
 import matplotlib.pyplot as plt
+import timing
 import torch
 from cells import DRAWS, Cell, best_peer, milliseconds
 from measures import OURS
+from peers import RULES
 from timing import machine, print_header, print_row
 
 # In pairs times (dimensions + 40). Past the first, peers are timed on fewer samples and scaled up.
@@ -52,7 +57,7 @@ def draw_cell() -> Cell:
             break
     options = ["", "", *["learnable"] * (interface != "metric")]
     options += ["weights"] * (bool(entry.weights) and interface != "metric")
-    options += ["median", "silverman"] * (not any(word in measure for word in NO_RULE))
+    options += list(RULES) * (not any(word in measure for word in NO_RULE))
     return Cell(
         count,
         dimensions,
@@ -77,13 +82,28 @@ def describe(cell: Cell, threads: int) -> str:
         f"{cell.sets} sets" * bool(cell.sets),
         str(cell.dtype).removeprefix("torch."),
         cell.data,
-        cell.option if cell.option in ("median", "silverman") else f"σ = {cell.width}√d",
+        cell.option if cell.option in RULES else f"σ = {cell.width}√d",
         cell.option * (cell.option in ("weights", "learnable")),
         "value only" * (not cell.gradient),
         cell.interface * (cell.interface != "function"),
         "two threads" * (threads == 2),
     ]
     return ", ".join(filter(None, words))
+
+
+def race(threads: int, compiled: bool) -> list:
+    """Draw a cell, and return its row of the table."""
+    cell = draw_cell()
+    torch.set_num_threads(threads)
+    seconds = cell.race(peer_count(cell), compiled=compiled, libraries=cell.dimensions <= 3)
+    peer, ratio = best_peer(seconds)
+    setting = [f"`{cell.measure}`", cell.count, cell.dimensions, describe(cell, threads)]
+    return [
+        ratio,
+        *setting,
+        milliseconds(seconds["ours"]),
+        peer + ", scaled" * bool(peer_count(cell)),
+    ]
 
 
 def main() -> None:
@@ -93,39 +113,28 @@ def main() -> None:
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 1, 2])
     parser.add_argument("--no-compiled-peers", action="store_true", help="ten times quicker")
     parser.add_argument("--chart", help="where to save a picture")
+    parser.add_argument("--log", type=Path, help="keeps the finished cells, to resume from")
     options = parser.parse_args()
-    random.seed(options.seed)
-    torch.manual_seed(options.seed)
+    if options.threads == [1]:
+        timing.clock = time.process_time
     print(machine())
 
-    rows, sizes = [], []
-    for _ in range(options.cells):
-        cell, threads = draw_cell(), random.choice(options.threads)
-        torch.set_num_threads(threads)
-        seconds = cell.race(
-            peer_count(cell), compiled=not options.no_compiled_peers, libraries=cell.dimensions <= 3
-        )
-        peer, ratio = best_peer(seconds)
-        rows.append(
-            (
-                ratio,
-                f"`{cell.measure}`",
-                cell.count,
-                cell.dimensions,
-                describe(cell, threads),
-                milliseconds(seconds["ours"]),
-                peer + ", scaled" * bool(peer_count(cell)),
-            )
-        )
+    resumes = options.log and options.log.exists()
+    rows = list(map(json.loads, options.log.read_text().splitlines())) if resumes else []
+    for index in range(len(rows), options.cells):
+        random.seed(f"{options.seed}, {index}")
+        torch.manual_seed(random.getrandbits(32))
+        rows.append(race(random.choice(options.threads), not options.no_compiled_peers))
         print(*rows[-1], file=sys.stderr)
-        sizes.append((cell.count, ratio, cell.dimensions))
+        if options.log:
+            options.log.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
     print_header("speed-up", "measure", "N", "d", "setting", "ours, ms", "best peer")
     for ratio, *others in sorted(rows):
         print_row([f"{ratio:.2f}", *others])
     print(f"\nmedian speed-up {statistics.median(row[0] for row in rows):.1f}")
     if options.chart:
-        counts, ratios, dimensions = zip(*sizes, strict=True)
+        ratios, _, counts, dimensions, *_ = zip(*rows, strict=True)
         figure, ax = plt.subplots(figsize=(7, 4), layout="constrained")
         figure.colorbar(ax.scatter(counts, ratios, c=dimensions, norm="log"), label="dimensions d")
         ax.axhline(1, color="0.3", linewidth=1)

@@ -8,6 +8,9 @@ from pathlib import Path
 
 import torch
 
+# A script that stays on one thread may set `time.process_time`, which other programs cannot upset.
+clock = time.perf_counter
+
 
 def time_side_by_side(
     contenders: Mapping[str, Callable[[], object]], seconds: float = 0.2, rounds: int = 5
@@ -27,11 +30,11 @@ def time_side_by_side(
 
 def _seconds_per_call(run: Callable[[], object], repeats: int) -> float:
     _wait_for_device()
-    start = time.perf_counter()
+    start = clock()
     for _ in range(repeats):
         run()
     _wait_for_device()
-    return (time.perf_counter() - start) / repeats
+    return (clock() - start) / repeats
 
 
 def _wait_for_device() -> None:

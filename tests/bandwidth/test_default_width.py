@@ -181,6 +181,16 @@ def test_a_generator_arrives_at_a_distant_target(module, sigma):
     assert scale.abs().tolist() == pytest.approx([1, 1], abs=0.3)
 
 
+def test_a_graph_captured_with_a_fixed_target_holds_the_width_far_from_it():
+    x, y = torch.randn(2, 20, 2, dtype=torch.float64)
+    x, loss = x.requires_grad_(), torchitl.MMDLoss()
+    torch.compiler.reset()
+    graphs = torch.export.export(loss, (x, y)).module(), torch.compile(loss, backend="aot_eager")
+    held = torchitl.MMDLoss(bandwidth.robust_rms(torch.cat([x, y + 5])).item())
+    for each in (loss, *graphs):
+        torch.testing.assert_close(*(torch.autograd.grad(f(x, y + 5), x) for f in (each, held)))
+
+
 def test_a_generator_near_its_target_gets_the_true_gradient():
     """With the width held fixed, small batches would leave it half as wide as the target."""
     x, y = torch.randn(2, 16, 16, dtype=torch.float64)
