@@ -9,7 +9,7 @@ from torch import nn
 
 import torchitl
 from tests import dense
-from tests.contract.checks import TOLERANCE, assert_near, value_and_gradients
+from tests.contract.checks import TOLERANCE, assert_near, converted, value_and_gradients
 from torchitl import bandwidth
 from torchitl import functional as F
 
@@ -52,6 +52,29 @@ def test_the_entropies_that_find_their_own_width_are_the_formula(name, dtype, sh
     assert_near(value, expected, TOLERANCE[dtype])
     assert_near(gradients["x"], slopes["x"], TOLERANCE[dtype])
     assert torch.autograd.gradgradcheck(ours, x[:6].double().requires_grad_(), fast_mode=True)
+
+
+@pytest.mark.parametrize(("batch", "dtype"), [((), torch.float32), ((2, 3), torch.float64)])
+@pytest.mark.parametrize("wanted", [["x"], ["y"], ["x", "y"], "labels"])
+@pytest.mark.parametrize("name", ["hsic", "cs_mutual_information"])
+def test_the_dependences_that_find_their_own_widths_are_the_formula(name, wanted, dtype, batch):
+    x, labels = torch.randn(*batch, 37, 13).exp(), wanted == "labels"
+    y = 7 * (x[..., 0] > 1) - 2 if labels else x[..., :2] + torch.randn(*batch, 37, 2)
+    options = {"discrete_y": labels} | ({"unbiased": True} if name == "hsic" else {})
+    arguments, wanted = {"x": x, "y": y}, ["x"] if labels else wanted
+
+    def formula(x, y):
+        sigma_y = None if labels else dense.robust_rms(y)
+        return getattr(dense, name)(x, y, dense.robust_rms(x), sigma_y=sigma_y, **options)
+
+    ours = functools.partial(getattr(F, name), sigma="robust_rms", **options)
+    value, gradients = value_and_gradients(ours, converted(arguments, dtype), wanted)
+    expected, slopes = value_and_gradients(formula, converted(arguments, torch.float64), wanted)
+    assert_near(value, expected, TOLERANCE[dtype], floor=0.1)
+    for each in wanted:
+        assert_near(gradients[each], slopes[each], TOLERANCE[dtype])
+    leaf = x.double().requires_grad_()
+    assert torch.autograd.gradgradcheck(lambda x: ours(x, y), leaf, fast_mode=True)
 
 
 def test_a_weight_counts_as_copies():

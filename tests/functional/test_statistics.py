@@ -101,6 +101,8 @@ def test_too_few_samples_for_the_unbiased_form_are_refused(loss, least):
     with pytest.raises(ValueError, match=message):
         loss(x, y, weights)
     assert torch.func.vmap(lambda each: loss(x, y, each))(weights[None]).isnan().all()
+    with pytest.raises(ValueError, match=r"feature maps, pass them as flatten\(1\)"):
+        loss(x[..., None, None], y[..., None, None])
     assert loss(x[:least], y[:least]).isfinite()
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchitl._core.devices import can_read
 from torchitl._core.inputs import as_positive, check_flag
 from torchitl.functional._estimates import two_sets
-from torchitl.functional._joint import paired_variables
+from torchitl.functional._joint import default_dependence, paired_variables
 from torchitl.functional._parzen import Parzen
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels.operations.broadcast import has_other_batch
@@ -94,6 +94,10 @@ def hsic(
         (tensor(0.0983), tensor(0.1928))
     """
     check_flag("unbiased", unbiased)
+    if weights is None and sigma_y is None:
+        value = default_dependence(x, y, sigma, discrete_y=discrete_y, hsic=True, unbiased=unbiased)
+        if value is not None:
+            return value
     p, q = paired_variables(x, y, sigma, sigma_y, weights, discrete_y=discrete_y)
     weights = weights_of_enough(p, "x", least=4) if unbiased else p.weights
     return p.result(
@@ -119,8 +123,11 @@ def weights_of_enough(p: Parzen, name: str, least: int) -> Tensor | None:
         else:
             weights = weights.where(counts[..., None] >= least, math.nan)
     if count < least:
+        maps = p.points.ndim > 2 and weights is None
         raise ValueError(
             f"the unbiased form needs at least {least} samples of positive weight, but {name} has "
             f"{count}; pass unbiased=False, or skip a short last batch with drop_last=True"
+            + maps
+            * "; if these are feature maps, pass them as flatten(1)"
         )
     return weights

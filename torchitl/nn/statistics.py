@@ -22,7 +22,8 @@ class MMDLoss(KernelLoss):
     """The `functional.mmd` between two sets of samples; by default unbiased, over five scales.
 
     Shape:
-        x is (..., N, d) and y is (..., M, d), or (N,) and (M,). The result is (...).
+        x is (..., N, d) and y is (..., M, d), or (N,) and (M,). The result is (...). Pass
+        feature maps as `x.flatten(1)`.
 
     Example:
         >>> MMDLoss()(torch.tensor([0.0, 0.5, 3.0]), torch.tensor([4.0, 5.0, 7.0]))
@@ -64,7 +65,7 @@ class HSICLoss(KernelLoss):
 
     Shape:
         x and y are (N,), (N, d) or (..., N, d), each with its own d; labels are (..., N). The
-        result is (...).
+        result is (...). Pass feature maps as `x.flatten(1)`.
 
     Example:
         >>> dependence = HSICLoss(discrete_y=True)

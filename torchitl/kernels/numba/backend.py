@@ -6,7 +6,7 @@ from torchitl.kernels.interface import Backend
 from torchitl.kernels.numba.fast_forms import entropy, sums
 from torchitl.kernels.numba.fast_forms.cauchy_schwarz import cauchy_schwarz
 from torchitl.kernels.numba.fast_forms.errors import correntropy, mee
-from torchitl.kernels.numba.fast_forms.hsic import dependence
+from torchitl.kernels.numba.fast_forms.hsic import dependence, dependence_at_own_widths
 from torchitl.kernels.numba.fast_forms.mmd import mmd
 from torchitl.kernels.numba.fast_forms.pair_median import pair_median
 from torchitl.kernels.numba.fast_forms.rms_width import rms_width
@@ -16,7 +16,12 @@ from torchitl.kernels.operations.cauchy_schwarz import CSDivergence
 from torchitl.kernels.operations.correntropy import Correntropy
 from torchitl.kernels.operations.hsic import HSIC
 from torchitl.kernels.operations.log_sum import FieldSlope, LogSum
-from torchitl.kernels.operations.measures import CSInformation, EntropyAtOwnWidth, QuadraticEntropy
+from torchitl.kernels.operations.measures import (
+    CSInformation,
+    DependenceAtOwnWidths,
+    EntropyAtOwnWidth,
+    QuadraticEntropy,
+)
 from torchitl.kernels.operations.mee import MEE, MEEWithWidths
 from torchitl.kernels.operations.mmd import MMD
 from torchitl.kernels.operations.pair_median import PairMedian
@@ -44,6 +49,7 @@ BACKEND = Backend(
         PairMedian: pair_median,
         MMD: mmd,
         HSIC: dependence,
+        DependenceAtOwnWidths: dependence_at_own_widths,
         CSInformation: dependence,
         QuadraticEntropy: entropy.quadratic_entropy,
         EntropyAtOwnWidth: entropy.entropy_at_own_width,

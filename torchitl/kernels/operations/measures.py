@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from torchitl.kernels.engine import Operation
+from torchitl.kernels.operations.hsic import HSIC, independence_criterion
 from torchitl.kernels.operations.rms_width import rms_width
 from torchitl.kernels.operations.shared import concatenated
 from torchitl.kernels.operations.sums import log_kernel_field, log_mean_kernel
@@ -37,6 +38,16 @@ class CSInformation(NamedTuple):
     sigma_y: Width
 
 
+class DependenceAtOwnWidths(NamedTuple):
+    """The default of the modules of dependence: each variable is under its own `rms_width`."""
+
+    x: Tensor
+    y: Tensor
+    sigma_y: float | None  # y's instead, if it has one, as classes do
+    hsic: bool  # otherwise it is the Cauchy-Schwarz mutual information
+    unbiased: bool
+
+
 def entropy_at_once(x: Tensor, sigma: Width) -> Tensor | None:
     """The quadratic entropy of unweighted sets, (...)."""
     return _entropy(QuadraticEntropy(x, sigma), optional=True)
@@ -50,6 +61,11 @@ def entropy_at_own_width(x: Tensor, *, matrix: bool) -> Tensor | None:
 def information_at_once(x: Tensor, y: Tensor, sigma: Width, sigma_y: Width) -> Tensor | None:
     """The Cauchy-Schwarz mutual information of unweighted sets, (...)."""
     return _information(CSInformation(x, y, sigma, sigma_y), optional=True)
+
+
+def dependence_at_own_widths(arguments: DependenceAtOwnWidths) -> Tensor | None:
+    """The sets have no weights, and the result is (...)."""
+    return _at_own_widths(arguments, optional=True)
 
 
 def _reference_entropy(arguments: QuadraticEntropy) -> Tensor:
@@ -73,6 +89,15 @@ def _reference_information(arguments: CSInformation) -> Tensor:
     return log_mean_kernel(both, None, widths) + apart.log()
 
 
+def _reference_at_own_widths(arguments: DependenceAtOwnWidths) -> Tensor:
+    x, y, sigma_y, hsic, unbiased = arguments
+    widths = rms_width(x, None), sigma_y or rms_width(y, None)
+    if hsic:
+        return independence_criterion(HSIC(x, y, *widths, None, unbiased))
+    return _reference_information(CSInformation(x, y, *widths))
+
+
+_at_own_widths = Operation(DependenceAtOwnWidths, reference=_reference_at_own_widths, result=None)
 _entropy = Operation(QuadraticEntropy, reference=_reference_entropy, result=None)
 _at_own_width = Operation(EntropyAtOwnWidth, reference=_reference_at_own_width, result=None)
 _information = Operation(CSInformation, reference=_reference_information, result=None)

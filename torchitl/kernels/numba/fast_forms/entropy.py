@@ -9,7 +9,7 @@ from torch import Tensor
 from torchitl._core.jit import jit_reordered
 from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba.arrays import Array, Job, as_array, as_widths
-from torchitl.kernels.numba.fast_forms.rms_width import widths_and_gradients
+from torchitl.kernels.numba.fast_forms.rms_width import add_through_width, widths_and_gradients
 from torchitl.kernels.numba.moments import array_moments
 from torchitl.kernels.operations.measures import LOG_2_ROOT_PI, EntropyAtOwnWidth, QuadraticEntropy
 from torchitl.kernels.operations.rms_width import LEAST_WIDTH
@@ -46,7 +46,7 @@ def entropy_at_own_width(arguments: EntropyAtOwnWidth, wanted: Wanted) -> Result
     if matrix and points.itemsize == 4 and np.count_nonzero(values < -NEAR_ONE):
         return None
     if wanted:
-        _add_through_width(by_points, by_width, factor, slopes.reshape(by_points.shape))
+        add_through_width(by_points.reshape(slopes.shape), by_width * factor, slopes)
     return _result(x, wanted, values, by_points, by_width)
 
 
@@ -93,10 +93,3 @@ def _finish(
         by_width[s] = sign * (2 * spread / total - normalised_dimensions) / sigma
         for i in range(first.shape[1]):
             first[s, i] *= -2 * sign / (sigma * total)
-
-
-@jit_reordered
-def _add_through_width(by_points: Array, by_width: Array, factor: float, slopes: Array) -> None:
-    for s in range(len(by_points)):
-        for i in range(by_points.shape[1]):
-            by_points[s, i] += by_width[s] * factor * slopes[s, i]
