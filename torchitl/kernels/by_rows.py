@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from torchitl._core.autograd import batch_first, own_leaf
+from torchitl._core.devices import without_autocast
 from torchitl._core.private import (
     autograd_enabled,
     is_functionalised,
@@ -104,7 +105,8 @@ class _Sum:
 
     def add_up(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         results = (term(tensors) for term in self.terms(tensors))
-        return functools.reduce(lambda total, more: [*map(torch.add, total, more)], results)
+        with without_autocast(tensors[0]):  # which would reach the products' backward passes
+            return functools.reduce(lambda total, more: [*map(torch.add, total, more)], results)
 
     def derivative(self, count: int, wanted: Sequence[int]) -> "_Sum":
         """From its `count` tensors and the gradients by its results, to those by the wanted."""
