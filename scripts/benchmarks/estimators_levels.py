@@ -27,6 +27,11 @@ def scaled(noise: np.ndarray) -> tuple:
     return *(np.exp(noise[2]) * noise[:2]), noise[2]
 
 
+def skewed_flags(noise: np.ndarray) -> tuple:
+    z = np.exp(noise[2:] / 2).round(1)
+    return *(z.sum(axis=0) + 0.4 * noise[:2] > 3.4), z.T
+
+
 def echo(noise: np.ndarray) -> tuple:
     target = lfilter([1], [1, -0.8], noise[0])
     return np.tanh(target) + 0.3 * noise[1], target
@@ -39,6 +44,7 @@ NULLS: list[tuple[Callable, str, Draw]] = [
     (CONDITIONAL, "both follow the sum of 3 columns", confounded(np.asarray)),
     (CONDITIONAL, "both follow its square", confounded(np.square)),
     (CONDITIONAL, "two flags follow the sum", confounded(np.asarray, lambda values: values > 0)),
+    (CONDITIONAL, "two flags closely follow skewed, rounded columns", skewed_flags),
     (CONDITIONAL, "z sets the spread of both", scaled),
     (TRANSFER, "independent series with long memory", lambda e: lfilter([1], [1, -0.95], e[:2])),
     (TRANSFER, "the source echoes the target", echo),

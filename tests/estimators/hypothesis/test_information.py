@@ -3,11 +3,15 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import special
 from scipy.signal import lfilter
 from sklearn.feature_selection import SelectFdr
 
 from tests.estimators.data import normal
 from torchitl import estimators as est
+from torchitl.estimators._input.symbols import Symbols
+from torchitl.estimators.continuous._ksg import Variable
+from torchitl.estimators.hypothesis._conditional import local_cells, with_propensities
 
 
 def confounded(trend, form=np.asarray):
@@ -46,6 +50,19 @@ def test_level(test, draw):
     pvalues = np.array([test(*draw(seed), permutations=9, seed=seed).pvalue for seed in range(40)])
     assert np.mean(pvalues <= 0.1) <= 0.25  # three standard errors above the level
     assert pvalues.mean() == pytest.approx(0.55, abs=0.15)
+
+
+def test_labels_trade_places_where_their_chances_are_alike():
+    z = normal(3, 600)
+    chances = special.ndtr(2 * z.sum(axis=0))
+    labels = Symbols((np.random.default_rng(1).random(600) < chances) * 1, 2)
+    given = Variable(z, Symbols.constant(600))
+
+    def mismatch(cells):
+        return pd.Series(chances).groupby(cells.codes).var().mean()
+
+    matched = with_propensities(given, labels, np.random.default_rng(0))
+    assert mismatch(local_cells(matched)) < mismatch(local_cells(given)) / 2
 
 
 def test_level_of_columns():

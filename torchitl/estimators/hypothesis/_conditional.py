@@ -8,6 +8,8 @@ from torchitl.estimators.continuous._ksg import Variable, classes, less_linear_t
 
 _SMALLEST_CELL = 3  # rows that are shuffled among themselves; the largest has 5
 _FEWEST_TO_FIT = 20
+_MOST_LABELS = 8
+_PROPENSITY_WEIGHT = 10  # a chance of 0.1 counts like one deviation of z
 _CENTERS = 150
 _WIDTHS = (0.5, 1, 2, 4)  # times √d, with the coordinates at unit scale
 _RIDGES = np.geomspace(1e-10, 1, 21)[:, None]  # of the greatest variance among the features
@@ -21,11 +23,29 @@ def detrended(variable: Variable, z: Variable, random: np.random.Generator) -> V
     variable = less_linear_trend(variable, z)
     if not (len(variable.points) and len(z.points)):
         return variable
-    residuals = variable.points.copy()
+    return variable.with_residuals(_residuals_by_class(variable.points, z, random))
+
+
+def with_propensities(z: Variable, labels: Symbols, random: np.random.Generator) -> Variable:
+    """z, and the chances that it gives the commonest labels.
+
+    Labels have no residuals. Rows that trade labels must instead be alike in these chances.
+    """
+    if labels.size == 1 or not len(z.points):
+        return z
+    common = np.argsort(-labels.counts(), kind="stable")[: min(_MOST_LABELS, labels.size - 1)]
+    indicators = 1.0 * (labels.codes == common[:, None])
+    chances = indicators - _residuals_by_class(indicators, z, random)
+    return z._replace(points=np.vstack([z.points, _PROPENSITY_WEIGHT * chances]))
+
+
+def _residuals_by_class(values: np.ndarray, z: Variable, random: np.random.Generator) -> np.ndarray:
+    """Of `(d, N)` values. Classes that are too small for a fit keep theirs."""
+    residuals = values.copy()
     for rows, given in classes(z):
         if given.shape[1] >= _FEWEST_TO_FIT:
-            residuals[:, rows] = _residuals(residuals[:, rows].T, given.T, random).T
-    return variable.with_residuals(residuals)
+            residuals[:, rows] = _residuals(values[:, rows].T, given.T, random).T
+    return residuals
 
 
 def _residuals(values: np.ndarray, given: np.ndarray, random: np.random.Generator) -> np.ndarray:

@@ -15,7 +15,7 @@ from torchitl.estimators.continuous._ksg import (
     raw_information,
     shuffle_within,
 )
-from torchitl.estimators.hypothesis._conditional import detrended, local_cells
+from torchitl.estimators.hypothesis._conditional import detrended, local_cells, with_propensities
 from torchitl.estimators.hypothesis._permutations import Permutations
 from torchitl.estimators.hypothesis.result import PermutationResult, permutation_pvalue
 from torchitl.estimators.mixed._columns import Missing, as_variables, read_variables, without_gaps
@@ -80,8 +80,9 @@ def conditional_mutual_information_test(
     """`conditional_mutual_information`, and the chance of as much if z explained it all.
 
     What a smooth function of z explains is first taken off x and y. The rows of x then trade places
-    only where z has equal labels and nearby numbers, in cells of three to five.
-    With numbers in z the level is approximate, as that of any such test must be.
+    only where z has equal labels and nearby numbers, in cells of three to five. Labels of x trade
+    where z gives them like chances. With numbers in z the level is approximate, as that of any such
+    test must be, and a little high where both x and y are labels.
 
     Args:
         x: Samples, `(N,)` or `(N, d)`.
@@ -104,7 +105,8 @@ def conditional_mutual_information_test(
     )
     estimate = _estimate(first, second, given, k, plan) / unit
     first, second = (detrended(each, given, generator(plan.seed)) for each in (first, second))
-    shuffled = _shuffles(first, local_cells(given), plan)
+    cells = local_cells(with_propensities(given, first.labels, generator(plan.seed)))
+    shuffled = _shuffles(first, cells, plan)
     return PermutationResult(estimate, _rank(first, second, given, shuffled, k, plan))
 
 
