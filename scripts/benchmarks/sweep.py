@@ -22,8 +22,10 @@ from timing import machine, print_header, print_row
 
 # In pairs times (dimensions + 40). Past the first, peers are timed on fewer samples and scaled up.
 MAX_PEER_WORK = 1e9
-MAX_OWN_WORK = 2e11
+MAX_OWN_WORK = 2e10
 MAX_MATRIX_WORK = 1e8
+# Compiling takes most of the time. It is skipped in a cell that is lost already, or won by this.
+OUT_OF_REACH = 30
 # A width for each set of a batch would not broadcast against these in the peer.
 NO_RULE = ("potential_field", "parzen_log_density", "forces", "mee_loss", "gram")
 
@@ -95,7 +97,9 @@ def race(threads: int, compiled: bool) -> list:
     """Draw a cell, and return its row of the table."""
     cell = draw_cell()
     torch.set_num_threads(threads)
-    seconds = cell.race(peer_count(cell), compiled=compiled, libraries=cell.dimensions <= 3)
+    seconds = cell.race(peer_count(cell), compiled=False, libraries=cell.dimensions <= 3)
+    if compiled and 1 <= best_peer(seconds)[1] < OUT_OF_REACH:
+        seconds = cell.race(peer_count(cell), libraries=cell.dimensions <= 3)
     peer, ratio = best_peer(seconds)
     setting = [f"`{cell.measure}`", cell.count, cell.dimensions, describe(cell, threads)]
     return [
