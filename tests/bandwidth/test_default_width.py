@@ -204,14 +204,19 @@ def test_a_generator_arrives_at_a_distant_target(module, sigma):
     assert scale.abs().tolist() == pytest.approx([1, 1], abs=0.3)
 
 
-def test_a_graph_captured_with_a_fixed_target_holds_the_width_far_from_it():
+def test_a_captured_graph_holds_the_width_far_from_a_fixed_target():
     x, y = torch.randn(2, 20, 2, dtype=torch.float64)
     x, loss = x.requires_grad_(), torchitl.MMDLoss()
     torch.compiler.reset()
-    graphs = torch.export.export(loss, (x, y)).module(), torch.compile(loss, backend="aot_eager")
+    graphs = (
+        torch.export.export(loss, (x.detach(), y)).module(),
+        torch.compile(loss, backend="aot_eager"),
+    )
     held = torchitl.MMDLoss(bandwidth.robust_rms(torch.cat([x, y + 5])).item())
     for each in (loss, *graphs):
         torch.testing.assert_close(*(torch.autograd.grad(f(x, y + 5), x) for f in (each, held)))
+    penalties = (torch.autograd.grad(f(x, y + 5), x, create_graph=True) for f in (graphs[0], held))
+    torch.testing.assert_close(*penalties)
 
 
 def test_a_generator_near_its_target_gets_the_true_gradient():

@@ -44,8 +44,6 @@ def test_a_graph_captured_without_gradients_serves_other_samples(measure, captur
     example, other = (measure.arguments(2, sigma=sigma, weighted=True, shrink=9) for _ in range(2))
     module = Wrapper(measure, example)
     graph = CAPTURES[capture](module, module.tensors(example))
-    for name in measure.samples:  # such a graph cannot know that a set is a fixed target
-        other[name].requires_grad_()
     found, expected = (_value_and_gradient(each, module.tensors(other)) for each in (graph, module))
     assert_near(found[0], expected[0], 1e-10, 1e-3)
     assert_near(found[1], expected[1], 1e-9)

@@ -198,3 +198,9 @@ def test_low_orders_count_small_eigenvalues_that_are_real():
     values = torch.tensor([1, 1e-2, 1e-4, 1e-5, 0, 0])
     basis = torch.linalg.qr(torch.randn(6, 6)).Q
     assert F.gram_entropy(basis * values @ basis.T, alpha=0).exp() == pytest.approx(4)
+
+
+def test_a_float32_product_may_be_passed_as_float64():
+    x = torch.randn(256, 12).relu() @ torch.randn(12, 64)
+    exact = F.gram_entropy(x.double() @ x.double().T, alpha=1.01)
+    assert F.gram_entropy((x @ x.T).double(), alpha=1.01) == pytest.approx(exact.item(), rel=1e-4)

@@ -16,11 +16,10 @@ from torchitl._core.private import is_tracing, is_transformed
 from torchitl.bandwidth import RULES, robust_rms
 from torchitl.kernels import Width
 from torchitl.kernels.operations.rms_width import rms_width
+from torchitl.kernels.operations.shared_width import SharedWidth, held_far_from_target
 
 Rule = Callable[[Tensor], Tensor | float]
 Sigma = float | Tensor | str | Rule
-
-_MAX_WIDENING = 1.25  # of the pooled width over the target's own, while it is differentiated
 
 
 def checked_sigma(name: str, sigma: Sigma) -> Sigma:
@@ -116,17 +115,9 @@ def _differentiable_width(
 def _held_far_from_target(
     width: Tensor, pooled: Tensor, sets: Sequence[Tensor], weights: Sequence[Tensor | None]
 ) -> Tensor:
-    """The width, without its gradient where a set is far from a target that has none.
-
-    There the set could lower a divergence by spreading out, which widens the kernel, and would
-    never arrive. `pooled` is the `rms_width` of both sets.
-    """
-    if sets[0].requires_grad == sets[-1].requires_grad:
+    if len(sets) == 1:
         return width
-    target = int(sets[0].requires_grad)
-    own = weights[target]
-    own = rms_width(sets[target], None if own is None else own.detach())
-    return width.where(pooled <= _MAX_WIDENING * own, width.detach())
+    return held_far_from_target(SharedWidth(width, pooled, *sets, *weights))  # type: ignore[arg-type]
 
 
 def _mixture(

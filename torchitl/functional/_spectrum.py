@@ -37,9 +37,9 @@ class Spectrum(NamedTuple):
         )
         entries = torch.finfo(precision.entries).eps
         floor = size * (2 * entries / math.sqrt(count) + 8 * torch.finfo(matrix.dtype).eps)
-        indefinite = values[..., :1] < -size * math.sqrt(
-            max(entries, torch.finfo(values.dtype).eps)
-        )
+        # A float64 matrix may have been computed in float32.
+        rounding = max(entries, torch.finfo(torch.float32).eps)
+        indefinite = values[..., :1] < -size * math.sqrt(rounding)
         values = values.to(matrix.dtype)
         if alpha < 1:
             floor = floor.maximum(_noise_of_sums(values, entries))
