@@ -17,7 +17,7 @@ data:
     categories: [] # columns to read as labels, such as postcodes
     ignore: []
     separator: ","
-    decimal: "."
+    decimal: null # a point; give "," for decimal commas
     validation: 0.15
     test: 0.15
     ordered: false # true holds out the last rows

@@ -1,10 +1,13 @@
 import re
 import shlex
+import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from matplotlib.image import imread
 from scipy import stats
 
@@ -44,6 +47,16 @@ def test_from_a_table_to_its_predictions(command, refusal, config):
         ("compare absent.csv --target price", "cannot read absent.csv"),
         ("compare houses.csv --target price --folds 99", "too few for 99 folds"),
         ("compare houses.csv --target price --output a/b.png", "a folder that exists"),
+        ("compare houses.csv --target price --output houses.csv --overwrite", "is an input"),
+        ("compare houses.csv --target price --seed -1", "--seed: must be a whole number"),
+        ("fit houses.csv --target price --seed 4294967296", "--seed: must be a whole number"),
+        ("fit --target price absent.csv", "name the table"),
+        ("compare --target price", "name the table"),
+        ("compare --target cost houses.csv", "no column 'cost'"),
+        ("compare houses.csv --target price --fold 3", "unrecognized arguments: --fold 3"),
+        ("fit houses.csv --target price --trainer.default_root_dir houses.csv", "cannot write in"),
+        ("test --ckpt_path best", "path that fit printed"),
+        ("test houses.csv --ckpt_path .", "path that fit printed"),
         ("predict houses.csv", "needs a trained model"),
         ("test --ckpt_path absent.ckpt", "no checkpoint absent.ckpt"),
         ("test --ckpt_path houses.csv", "is no checkpoint"),
@@ -52,6 +65,31 @@ def test_from_a_table_to_its_predictions(command, refusal, config):
 def test_a_mistake_gets_one_line(refusal, arguments, message):
     written(houses())
     assert message in refusal(*arguments.split())
+
+
+def test_the_table_may_come_last_and_a_folder_stands_for_its_checkpoint(command, refusal):
+    command("fit", "--epochs=1", "--target", "price", written(houses()), *SHORT[1:])
+    assert "18 held-out rows" in command("test", "--ckpt_path", "outputs", "houses.csv")
+    (checkpoint,) = Path("outputs").rglob("*.ckpt")
+    assert torch.load(checkpoint)["epoch"] == 0
+    shutil.copy(checkpoint, "outputs/other.ckpt")
+    assert "holds 2 checkpoints" in refusal("test", "--ckpt_path", "outputs")
+
+
+def test_no_file_is_replaced_unasked_or_misnamed(command, refusal):
+    command("fit", written(houses()), "--target", "price", "--epochs=1", *SHORT[1:])
+    predict = "predict", "--ckpt_path", "outputs", "--output"
+    for name in ("precious.csv", "houses-errors.png"):
+        written("mine", name)
+    assert "--overwrite" in refusal(*predict, "precious.csv")
+    assert "--overwrite" in refusal("compare", "houses.csv", "--target", "price")
+    assert Path("precious.csv").read_text() == Path("houses-errors.png").read_text() == "mine"
+    assert "must end in .csv" in refusal(*predict, "out.xlsx")
+    with mock.patch("torchitl.cli.options.open", side_effect=PermissionError(13, "locked")):
+        assert "cannot write out.csv: locked" in refusal(*predict, "out.csv")
+    assert not list(Path().glob("out.*"))
+    command(*predict, "precious.csv", "--overwrite")
+    assert len(pd.read_csv("precious.csv").predicted_price) == 120
 
 
 def test_compare_sees_that_wrong_labels_mislead_the_mse(command):

@@ -37,26 +37,29 @@ class Result(NamedTuple):
 
 def run(arguments: list[str]) -> None:
     parser = TableParser(
-        "compare",
+        "compare TABLE",
         "Train with MSE, Huber, L1 and MEE, and print their held-out errors.",
         trains=True,
     )
-    parser.add_argument("table", help="a CSV file with a header")
     parser.add_argument("--folds", type=int, default=5, help="of the cross-validation (5)")
     parser.add_argument("--epochs", type=int, default=EPOCHS, help=f"of each run ({EPOCHS})")
-    parser.add_argument("--output", metavar="FILE", help="the picture (TABLE-errors.png, here)")
-    options = parser.parse_args(arguments)
+    parser.add_output("the picture (TABLE-errors.png, here)")
+    table, options, unknown = parser.parse(arguments)
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if table is None:
+        parser.error("name the table, a CSV file that exists")
     if "targets" not in options:
         parser.error("name the column to predict with --target")
     if options.folds < 2 or options.epochs < 1:
         parser.error("--folds must be at least 2, and --epochs at least 1")
-    output = getattr(options, "output", f"{Path(options.table).stem}-errors.png")
-    check_output(output, options.table)
+    output = getattr(options, "output", f"{Path(table).stem}-errors.png")
+    check_output(output, table, overwrite=options.overwrite)
     figure = Figure(layout="constrained")
     if Path(output).suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
         fail(f"--output must name a picture, such as errors.png, got {output}")
 
-    data = TableDataModule(options.table, **table_arguments(options))
+    data = TableDataModule(table, **table_arguments(options))
     print(data.summary(), flush=True)
     result = cross_validate(data, options.folds, options.epochs)
     names = [column["name"] for column in data.layout["targets"]]

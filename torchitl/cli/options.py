@@ -11,14 +11,27 @@ def fail(message: str) -> NoReturn:
     sys.exit(2)
 
 
-def check_output(path: str, *inputs: str | None) -> None:
+def check_output(path: str, *inputs: str, overwrite: bool) -> None:
     """Before the work, and not after it."""
     if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
         fail(f"cannot write {path}: it must be a file in a folder that exists")
-    if os.path.exists(path) and any(
-        each and os.path.exists(each) and os.path.samefile(path, each) for each in inputs
-    ):
+    exists = os.path.exists(path)
+    if exists and any(os.path.exists(each) and os.path.samefile(path, each) for each in inputs):
         fail(f"{path} is an input, and would be overwritten; choose another --output")
+    if exists and not overwrite:
+        fail(f"{path} exists; give --overwrite to replace it, or choose another --output")
+    try:
+        open(path, "a" if exists else "x").close()
+    except OSError as error:
+        fail(f"cannot write {path}: {error.strerror}")
+    if not exists:
+        os.remove(path)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**32:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 0 to 2^32 - 1, got {text}")
+    return int(text)
 
 
 def _flag(text: str) -> bool:
@@ -36,7 +49,7 @@ _COLUMN_OPTIONS: dict[str, dict[str, Any]] = {
     "ignore": _NAMES | {"help": "columns to leave out"},
     "ignore_case": {"type": _flag, "metavar": "true|false", "help": "whether Paris is PARIS"},
     "ordered": {"action": "store_true", "help": "hold out runs of rows, as a time series needs"},
-    "seed": {"type": int, "help": "of the split and of training (0)"},
+    "seed": {"type": _seed, "help": "of the split and of training (0)"},
 }
 _FILE_OPTIONS: dict[str, dict[str, Any]] = {
     "separator": {"metavar": "CHAR", "help": r"between columns (,); \t is a tab"},
@@ -45,6 +58,8 @@ _FILE_OPTIONS: dict[str, dict[str, Any]] = {
     "skip_rows": {"type": int, "metavar": "N", "help": "lines above the header (0)"},
     "encoding": {"help": "of the file's text (utf-8)"},
     "missing": _NAMES | {"metavar": "MARK", "help": "further marks for a missing number"},
+    "multiline": {"action": "store_true", "help": "accept cells whose lines look like rows"},
+    "all_rows": {"action": "store_true", "help": "keep rows that look like totals or seen ones"},
 }
 
 
@@ -65,8 +80,24 @@ class TableParser(argparse.ArgumentParser):
             ]
             self.add_argument(*dict.fromkeys(flags), dest=name, **settings)
 
+    def add_output(self, description: str) -> None:
+        self.add_argument("--output", metavar="FILE", help=description)
+        self.add_argument(
+            "--overwrite", action="store_true", default=False, help="replace it if it exists"
+        )
+
+    def parse(self, arguments: list[str]) -> tuple[str | None, argparse.Namespace, list[str]]:
+        """The table, the options, and the arguments that are unknown here."""
+        options, rest = self.parse_known_args(arguments)
+        if rest and not rest[0].startswith("-"):
+            return rest[0], options, rest[1:]
+        for names in vars(options).values():  # `--target y table.csv` takes both as names
+            if isinstance(names, list) and len(names) > 1 and os.path.isfile(names[-1]):
+                return names.pop(), options, rest
+        return None, options, rest
+
     def error(self, message: str) -> NoReturn:
-        fail(f"{message}; see {self.prog} --help")
+        fail(f"{message}; see {' '.join(self.prog.split()[:2])} --help")
 
 
 def table_arguments(options: argparse.Namespace) -> dict[str, Any]:

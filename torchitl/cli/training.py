@@ -1,11 +1,14 @@
 """`fit`, `validate`, `test` and `predict`: a LightningCLI, with a short form for tables."""
 
+import argparse
 import json
 import logging
+import os
 import pickle
 import re
 import shlex
 import sys
+import tempfile
 import traceback
 import warnings
 from importlib import import_module
@@ -34,30 +37,45 @@ _LIBRARIES = re.compile(
 def run(arguments: list[str]) -> None:
     """Turns the short form into LightningCLI's options, and runs that."""
     command, *rest = arguments
-    table = rest.pop(0) if rest and not rest[0].startswith("-") and command[0] != "-" else None
     parser = TableParser(
         f"{command} [TABLE]",
         "Any other option goes to LightningCLI, such as --config run.yaml, --trainer.max_epochs "
         "100 or --model.loss torch.nn.L1Loss. --print_config shows them all.",
         trains=command == "fit",
     )
-    parser.add_argument("--ckpt_path", "--ckpt-path", metavar="CKPT", help="a checkpoint of fit")
+    parser.add_argument(
+        "--ckpt_path", "--ckpt-path", metavar="CKPT", help="a checkpoint of fit, or its folder"
+    )
+    if command == "fit":
+        parser.add_argument("--epochs", type=int, help=f"({EPOCHS} for a table)")
     if command == "predict":
-        parser.add_argument("--output", metavar="FILE", help="(TABLE-predictions.csv, here)")
-    options, rest = parser.parse_known_args(rest)
+        parser.add_output("(TABLE-predictions.csv, here)")
+    table, options, rest = parser.parse(rest)
+    if table is not None and command.startswith("-"):  # the value of an option before the command
+        table, rest = None, [table, *rest]
     given, stored = table_arguments(options), None
+    names_data = any(re.match(r"-c|--(config|data|model)(=|$)", word) for word in rest)
     if "ckpt_path" in options:
-        stored = _stored_arguments(options.ckpt_path)
-        rest.append(f"--ckpt_path={options.ckpt_path}")
+        checkpoint = _checkpoint_in(options.ckpt_path)
+        stored = _stored_arguments(checkpoint)
+        if not stored and (table or not (names_data or command.startswith("-"))):
+            fail(
+                f"{checkpoint} is no checkpoint file of a model that was trained on a table. "
+                "Give the path that fit printed; any other model needs its --config, and no table"
+            )
+        rest.append(f"--ckpt_path={checkpoint}")
+    if "epochs" in options:
+        rest.append(f"--trainer.max_epochs={options.epochs}")
     if table is not None:
         given[{"test": "test_path", "predict": "predict_path"}.get(command, "path")] = table
-    if command == "fit" and table and not stored and "targets" not in given and not rest:
-        parser.error("name the column to predict with --target")
+    if command == "fit" and given and not stored and not names_data:
+        if table is None:
+            parser.error("name the table, a CSV file that exists")
+        if "targets" not in given and not any(word.startswith("--data.") for word in rest):
+            parser.error("name the column to predict with --target")
     if stored or (command == "fit" and table):
         _quieten()
         rest = [*_table_defaults(command, (stored or {}) | given), *rest]
-    elif table and "ckpt_path" in options:
-        fail(f"{options.ckpt_path} was not trained on a table")
     elif command in ("validate", "test", "predict") and not rest:
         _refuse_untrained(command)
     if given:
@@ -65,7 +83,15 @@ def run(arguments: list[str]) -> None:
 
     package = import_module(f"{lightning_package(rest)}.cli")
     command_class = type("Command", (_Command, package.LightningCLI), {})
-    command_class(package, [command, *rest], getattr(options, "output", None))
+    command_class(package, [command, *rest], options)
+
+
+def _checkpoint_in(path: str) -> str:
+    """A folder stands for the one checkpoint under it. A sharded checkpoint is itself a folder."""
+    found = sorted(filter(Path.is_file, Path(path).rglob("*.ckpt")), key=os.path.getmtime)
+    if len(found) > 1:
+        fail(f"{path} holds {len(found)} checkpoints; name one, such as the newest, {found[-1]}")
+    return str(found[0]) if found else path
 
 
 def _stored_arguments(path: str) -> dict[str, Any] | None:
@@ -107,12 +133,14 @@ def _refuse_untrained(command: str) -> NoReturn:
 class _Command(LightningCLI):
     """Reports mistakes briefly, refuses an untrained model, and writes predictions."""
 
-    def __init__(self, package: Any, arguments: list[str], output: str | None) -> None:
+    def __init__(self, package: Any, arguments: list[str], options: argparse.Namespace) -> None:
         class Parser(package.LightningArgumentParser):
             def error(self, message: str, ex: Exception | None = None) -> NoReturn:
                 fail(shortened(message))
 
-        self.arguments, self.output, self.yaml = arguments, output, StrictYaml()
+        self.arguments, self.yaml = arguments, StrictYaml()
+        self.output: str | None = getattr(options, "output", None)
+        self.overwrite: bool = getattr(options, "overwrite", False)
         settings = {"parser_mode": StrictYaml.MODE}
         super().__init__(
             trainer_class=package.Trainer,
@@ -151,6 +179,8 @@ class _Command(LightningCLI):
     def before_fit(self) -> None:
         if isinstance(self.datamodule, TableDataModule):
             self.trainer.print(self.datamodule.summary())
+            if "://" not in (folder := self.trainer.default_root_dir):
+                _make_folder(folder)
 
     def after_fit(self) -> None:
         best = getattr(self.trainer.checkpoint_callback, "best_model_path", None)
@@ -165,7 +195,9 @@ class _Command(LightningCLI):
         (scores,) = self.trainer.test(**kwargs)
         data = self.datamodule
         path = data.test_path or data.path
-        print(f"Errors on {'the held-out rows of ' * data.is_training_table(path)}{path}:")
+        rows: Any = self.trainer.test_dataloaders
+        kind = "held-out rows" if data.is_training_table(path) else "rows"
+        print(f"Errors on {len(rows.dataset)} {kind} of {path}:")
         for name in (column["name"] for column in data.layout["targets"]):
             mae, rmse = scores[f"test_mae/{name}"], scores[f"test_rmse/{name}"]
             print(f"  {name!r}: MAE {mae:.5g}, RMSE {rmse:.5g}")
@@ -175,7 +207,9 @@ class _Command(LightningCLI):
         if isinstance(data, TableDataModule):
             source = data.predict_path or data.path
             output = self.output or f"{Path(source).stem}-predictions.csv"
-            check_output(output, source, data.path, kwargs["ckpt_path"])
+            if Path(output).suffix.lower() not in (".csv", Path(source).suffix.lower()):
+                fail(f"the predictions are CSV text, so --output must end in .csv, got {output}")
+            check_output(output, source, data.path, kwargs["ckpt_path"], overwrite=self.overwrite)
             kwargs["return_predictions"] = True
             batches: Any = trainer.predict(**kwargs)
             data.write_predictions(torch.cat(batches), output)
@@ -186,9 +220,19 @@ class _Command(LightningCLI):
             path = Path(self.output or Path(trainer.default_root_dir, "predictions.pt"))
             rank = f"-rank{trainer.global_rank}" if trainer.world_size > 1 else ""
             output = str(path.with_stem(path.stem + rank))
-            path.parent.mkdir(parents=True, exist_ok=True)
+            _make_folder(str(path.parent))
+            overwrite = self.overwrite or self.output is None  # the run's own folder
+            check_output(output, kwargs["ckpt_path"], overwrite=overwrite)
             torch.save(batches, output)
         print(f"Wrote {output}")
+
+
+def _make_folder(path: str) -> None:
+    try:
+        os.makedirs(path, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        fail(f"cannot write in {path}: {error.strerror}")
 
 
 def _is_from_users_code(error: BaseException | None) -> bool:

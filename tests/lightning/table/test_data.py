@@ -1,5 +1,7 @@
 import csv
+import itertools
 import unicodedata
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -91,7 +93,7 @@ def test_other_spellings_give_the_clean_result(text):
             "no number. Set decimal, thousands",
         ),
         (
-            houses().assign(owner=[f"owner_{row}" for row in range(120)]),
+            houses().assign(owner=list(map("".join, itertools.permutations("abcde")))),
             {"ignore": "Owner"},
             "120 labels in 120 rows.*ignore",
         ),
@@ -133,7 +135,7 @@ def test_typographic_minus_signs_and_spaces_are_read_as_plain_ones():
     torch.testing.assert_close(encoded(written(table), thousands=" "), clean, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("form", ["{} kg", "EUR {}", "{}%", "2020-01-0{}"])
+@pytest.mark.parametrize("form", ["{} kg", "EUR {}", "{}%", "2020-01-0{}", "USD35{}", "R{}00"])
 def test_a_few_distinct_numbers_with_units_are_no_labels_either(form):
     with pytest.raises(TableError, match="no number"):
         encoded(written(houses().assign(area=[form.format(row % 3) for row in range(120)])))
@@ -148,10 +150,10 @@ def test_a_few_distinct_numbers_with_units_are_no_labels_either(form):
         (houses()[["price"]], {}, "no column left"),
         (CLEAN.replace("city", "area"), {}, "2 columns named 'area'"),
         (CLEAN + "1,Paris,2,3\n", {}, "Expected 3 fields in line 122"),
-        (CLEAN + f",Total,{houses().price.sum()}\n", {}, "total of the others"),
+        (CLEAN, {"seed": -1}, "seed must be from 0"),
         (with_cell("area", -1), {"weight": "area"}, "row 4, but a weight must be 0 or more"),
         (with_cell("area", ""), {"weight": "area"}, "row 4, but a weight must be 0 or more"),
-        (CLEAN, {"targets": "city"}, "no number"),
+        (CLEAN, {"targets": "city"}, "no number. The column holds only text"),
         (CLEAN, {"ignore": "town"}, "no column 'town'"),
         (CLEAN, {"test": 0.9}, "their sum below 1"),
         (CLEAN, {"separator": ", "}, "one character"),
@@ -161,6 +163,64 @@ def test_a_few_distinct_numbers_with_units_are_no_labels_either(form):
 def test_bad_input_is_named(table, arguments, message):
     with pytest.raises(TableError, match=message):
         encoded(written(table), **arguments)
+
+
+def test_one_digit_after_letters_makes_no_number():
+    data = TableDataModule(written(houses().assign(area=["Q1", "SI2", "A-3"] * 40)), "price")
+    assert len(data.layout["inputs"][0]["labels"]) == 3
+
+
+@pytest.mark.parametrize("separator", [";", "\t"])
+@pytest.mark.parametrize("column", ["area", "price"])
+def test_a_point_that_may_part_thousands_is_asked_about(separator, column):
+    def read(cells, **arguments):
+        path = written(
+            houses().assign(**{"area": 1, "price": 1, column: cells * 60}), sep=separator
+        )
+        data = TableDataModule(path, "price", separator=separator, **arguments)
+        return data.layout, data._table(path).numbers(column)[:2].tolist()
+
+    with pytest.raises(TableError, match=r"'1\.250' in data row 2. Set decimal or thousands"):
+        read(["510", "1.250"])
+    assert read(["510", "1.250"], thousands=".")[1] == [510, 1250]
+    assert read(["510", "1.250"], decimal=".")[1] == [510, 1.25]
+    assert read(["0.510", "1.250"])[1] == [0.51, 1.25]
+    assert read(["510", "1.25"])[1] == [510, 1.25]
+
+
+@pytest.mark.parametrize("place", [0, 60, 120])
+@pytest.mark.parametrize("footer", ["", ",Source: the land registry,\n"])
+def test_a_total_is_refused_wherever_it_stands(place, footer):
+    lines = CLEAN.splitlines(keepends=True)
+    lines.insert(place + 1, f",Total,{houses().price.sum()}\n")
+    path = written("".join(lines) + footer)
+    with pytest.raises(TableError, match=f"row {place + 1} .* total of the others.*all_rows"):
+        encoded(path)
+    assert encoded(path, all_rows=True)[2].sum() == 121
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("marks", [('"', '"'), ('"big', '12" pipe')])
+@pytest.mark.parametrize(("column", "last"), [(0, 4), (0, 90), (3, 4), (3, 119)])
+def test_stray_quote_marks_swallow_no_row(newline, marks, column, last):
+    table = houses().astype(str)
+    table.insert(column, "note", "ok")
+    table.loc[[3, last], "note"] = marks
+    text = newline.join(map(",".join, [table.columns, *table.to_numpy()]))
+    with pytest.raises(TableError, match=f"row 4, column 'note', makes one cell of {last - 2} lin"):
+        encoded(written(text), ignore="note")
+
+
+def test_a_cell_that_looks_like_rows_can_be_accepted():
+    path = written(houses().assign(note="a, b, c,\nand d"))
+    assert len(encoded(path, ignore="note", multiline=True)[0]) == 120
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_the_predictions_have_a_byte_order_mark_if_the_table_has(encoding):
+    data = TableDataModule(written(CLEAN, encoding=encoding), "price")
+    data.write_predictions(torch.zeros(120, 1), "out.csv")
+    assert Path("out.csv").read_bytes().startswith("area,".encode(encoding))
 
 
 def test_text_stays_text_in_the_predictions():

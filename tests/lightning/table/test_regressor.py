@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -22,8 +23,11 @@ def test_it_learns_each_target_from_its_own_rows_and_scores_in_its_units(package
     assert (errors.abs().mean() < 0.05 * truth[["price", "rent"]].std()).all()
 
     other = written(table[:60], "other.csv")
-    data = TableDataModule("gone.csv", ["price", "rent"], weight="trust", test_path=other)
-    (scores,) = trainer.test(module, data, verbose=False)
+    data = TableDataModule(
+        "gone.csv", ["price", "rent"], weight="trust", test_path=other, all_rows=True
+    )
+    with pytest.warns(UserWarning, match="scored too"):
+        (scores,) = trainer.test(module, data, verbose=False)
     for name, own in errors[:60].items():
         weights = (table.trust * table[name].notna())[:60]
         assert scores[f"test_mae/{name}"] == pytest.approx(np.average(abs(own), 0, weights), 1e-3)
@@ -63,7 +67,57 @@ def test_the_held_out_rows_are_those_of_the_checkpoint(trained):
     data = TableDataModule("houses.csv", "price")
     data.load_state_dict(torch.load("last.ckpt")["TableDataModule"])
     with pytest.raises(TableError, match="not those that the model was trained on"):
-        data.test_dataloader()
+        data.val_dataloader()
+
+
+def scored_rows(table, training, **arguments):
+    """The numbers of the rows that `test` scores, which the weights carry."""
+
+    def numbered(rows, path):
+        return written(rows.assign(number=rows.index + 1), path)
+
+    data = TableDataModule(numbered(training, "old.csv"), "price", weight="number")
+    new = TableDataModule(numbered(table, "new.csv"), "price", weight="number", **arguments)
+    new.load_state_dict(data.state_dict())
+    weights = new.test_dataloader().dataset.tensors[2]
+    return set((weights[:, 0] * (table.index.max() + 1) - 1).round().int().tolist())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda table: table.sort_values("area"),
+        lambda table: table.sort_values(["price", "area"]),  # which keeps the targets' order
+        lambda table: table.assign(price=table.price.mask(table.index == 3, 7)),
+        lambda table: table.assign(price=table.price * 2, city=table.city.str.upper()),
+        lambda table: table.drop(5),
+        lambda table: pd.concat([table, table]),
+    ],
+    ids=["sorted", "sorted in ties", "one target", "all targets", "deleted", "repeated"],
+)
+def test_no_training_row_is_scored_in_a_changed_table(change):
+    table = houses().assign(area=np.random.default_rng(0).normal(size=120))
+    table = table.assign(price=np.arange(120) // 10)
+    held_out, changed = scored_rows(table, table), change(table)
+    assert len(held_out) == 18
+    with pytest.warns(UserWarning, match="inputs of a training row, and are left out"):
+        assert scored_rows(changed, table) == held_out & set(changed.index)
+    with pytest.warns(UserWarning, match="scored too"):
+        assert scored_rows(changed, table, all_rows=True) == set(changed.index)
+
+
+def test_edited_inputs_in_the_same_order_keep_the_split():
+    table = houses()
+    assert scored_rows(table.assign(area=table.area + 1e-3), table) == scored_rows(table, table)
+
+
+def test_new_rows_are_all_scored_unless_one_is_a_total_or_all_are_old():
+    new = houses(10).assign(area=np.arange(10) + 0.01)
+    assert scored_rows(new[:3].assign(price=[5, 7, 12]), houses()) == {0, 1, 2}
+    with pytest.raises(TableError, match="total of the others"):
+        scored_rows(new.assign(price=[*range(9), 36]), houses())
+    with pytest.raises(TableError, match=r"3 of 3 rows have the inputs.*all_rows"):
+        scored_rows(houses()[:3], houses())
 
 
 def test_an_untrained_one_predicts_nothing():

@@ -19,7 +19,8 @@ Column = dict[str, Any]
 _IQR_TO_STD = 1 / 1.349
 _SOFT_LIMIT = 4.0  # standard deviations, beyond which an input grows only as its logarithm
 _FEW_LABELS, _MOST_LABELS = 50, 10_000
-_HOLDS_NUMBER = r"(?:^|[^\w-]|^-)\d"  # as "12 kg", "$5" and "1,5" do, but not "SI2" or "A-1"
+# As "2 kg", "$5", "1,5" and "USD350" do, but not "SI2" or "A-1".
+_HOLDS_NUMBER = r"(?:^|[^\w-]|^-|\d)\d"
 
 
 def describe_number(name: str, values: np.ndarray) -> Column:
@@ -38,14 +39,15 @@ def read_inputs(
     columns: dict[str, np.ndarray | pd.Series] = {}
     problems: dict[str, list[str]] = defaultdict(list)  # by their remedy
     for name in names:
-        numbers, others = table.parse(name)
-        if name not in categories and not len(others):
-            columns[name] = numbers
-            continue
+        is_chosen = name in categories
+        if not is_chosen:
+            numbers, others = table.parse(name)
+            if not len(others):
+                columns[name] = numbers
+                continue
         labels = columns[name] = table.text(name)
         distinct = pd.Series(labels.unique())
         spellings = distinct[distinct.str.casefold().duplicated(keep=False)]
-        is_chosen = name in categories
         if not is_chosen and _may_be_numbers(labels):
             problems[
                 "Set decimal, thousands or missing, or correct the cells, to read numbers; "

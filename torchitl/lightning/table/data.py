@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 from torchitl.lightning._packages import LightningDataModule
-from torchitl.lightning.table import columns
+from torchitl.lightning.table import columns, suspect_rows
 from torchitl.lightning.table.reading import Dialect, Table, TableError, first_cell, listed
 
 Names = str | Sequence[str]
@@ -44,11 +44,15 @@ class TableDataModule(LightningDataModule):
         ignore_case: Whether labels that differ only in letter case are the same. It is asked for
             if there are such labels.
         separator: Between the columns.
-        decimal: The decimal mark.
+        decimal: The decimal mark. By default a point, or a comma if `thousands` is a point. It is
+            asked for if the separator is no comma, and a column's points could be either.
         thousands: The mark between groups of three digits, if any.
         skip_rows: The number of lines above the header.
         encoding: Of the file's text.
         missing: Marks for a missing number, besides an empty cell, NA, N/A, #N/A, NaN and null.
+        multiline: Accept a quoted cell of several lines even if it looks like rows of the table.
+        all_rows: Accept a row that looks like a total. When testing on another table, also score
+            the rows that have the inputs of a training row. It is not stored.
         validation: The share of rows that choose the best epoch.
         test: The share of rows that are held out for `test`.
         ordered: Hold out the last rows, as a time series needs, and not random ones.
@@ -68,11 +72,13 @@ class TableDataModule(LightningDataModule):
         ignore: Names = (),
         ignore_case: bool | None = None,
         separator: str = ",",
-        decimal: str = ".",
+        decimal: str | None = None,
         thousands: str | None = None,
         skip_rows: int = 0,
         encoding: str = "utf-8",
         missing: Names = (),
+        multiline: bool = False,
+        all_rows: bool = False,
         validation: float = 0.15,
         test: float = 0.15,
         ordered: bool = False,
@@ -85,9 +91,9 @@ class TableDataModule(LightningDataModule):
         self.path, self.test_path, self.predict_path = os.fspath(path), test_path, predict_path
         self.targets, self.weight = _as_list(targets), weight
         self.categories, self.ignore = _as_list(categories), _as_list(ignore)
-        self.ignore_case, self.batch_size = ignore_case, batch_size
+        self.ignore_case, self.all_rows, self.batch_size = ignore_case, all_rows, batch_size
         self.dialect = Dialect(
-            separator, decimal, thousands, skip_rows, encoding, _as_list(missing)
+            separator, decimal, thousands, skip_rows, encoding, _as_list(missing), multiline
         )
         self.split: dict[str, Any] = {
             "validation": validation,
@@ -102,6 +108,8 @@ class TableDataModule(LightningDataModule):
                 "validation must be above 0, test at least 0, and their sum below 1, "
                 f"got {validation} and {test}"
             )
+        if not 0 <= seed < 2**32:
+            raise TableError(f"seed must be from 0 to {2**32 - 1}, got {seed}")
         if batch_size is not None and batch_size < 1:
             raise TableError(f"batch_size must be at least 1, got {batch_size}")
         self._tables: dict[str, Table] = {}
@@ -110,9 +118,16 @@ class TableDataModule(LightningDataModule):
 
     @property
     def layout(self) -> dict[str, Any]:
-        """The "inputs" and "targets" as in training, the "split", and a "digest" of the rows."""
+        """The "inputs" and "targets" as in training, the "split", and how to know the rows again.
+
+        That is by a "digest" of all targets, and a fingerprint of each row that a fit has "seen".
+        """
         if self._layout is None:
-            self._layout = self.describe(self._split_rows(self.path)[0])
+            training, validation, _ = self._split_rows(self.path)
+            layout = self.describe(training)
+            seen = self._fingerprints(layout, self.path)[np.r_[training, validation]]
+            known = {"digest": self._digest(self.path), "seen": suspect_rows.as_text(seen)}
+            self._layout = layout | known
         return self._layout
 
     def use_layout(self, layout: dict[str, Any]) -> None:
@@ -140,14 +155,11 @@ class TableDataModule(LightningDataModule):
 
     def test_dataloader(self) -> DataLoader:
         path = self.test_path or self.path
-        if self.test_path is None:
-            rows = self._own_parts()[2]
-        else:
-            is_known = self.is_training_table(path)
-            chosen = self._split_rows(path)[2] if is_known else self.labelled_rows(path)
-            rows = self.encode(self.layout, path).subset(chosen)
-            if not is_known:
-                self._warn_of_new_values(path, rows.tensors[0], chosen)
+        is_known = self.is_training_table(path)
+        chosen = self._split_rows(path)[2] if is_known else self._unseen_rows(path)
+        rows = self.encode(self.layout, path).subset(chosen)
+        if not is_known:
+            self._warn_of_new_values(path, rows.tensors[0], chosen)
         if not len(rows):
             raise TableError("there is no row to test on; give test_path, or fit with test above 0")
         return _in_order(rows)
@@ -170,9 +182,9 @@ class TableDataModule(LightningDataModule):
             if name in table.names:
                 raise TableError(f"{table.path} has a column {name!r} already; rename it")
             digits = max(6 - int(np.floor(np.log10(column["scale"]))), 0)
-            numbers = (f"{each:.{digits}f}".replace(".", self.dialect.decimal) for each in values)
+            numbers = (f"{each:.{digits}f}".replace(".", self.dialect.point) for each in values)
             cells[name] = [name, *numbers]
-        with open(path, "w", encoding=self.dialect.encoding, newline="") as file:
+        with open(path, "w", encoding=table.encoding, newline="") as file:
             csv.writer(file, delimiter=self.dialect.separator).writerows(cells.to_numpy())
 
     def summary(self) -> str:
@@ -193,8 +205,12 @@ class TableDataModule(LightningDataModule):
         return "\n".join(lines)
 
     def is_training_table(self, path: str) -> bool:
-        """Whether it has the same targets in the same order, wherever it lies."""
-        return self._digest(path) == self.layout["digest"]
+        """Whether it has the same targets in the same order, and no seen row has moved."""
+        if self._digest(path) != self.layout["digest"]:
+            return False
+        seen = suspect_rows.from_text(self.layout["seen"])
+        own = self._fingerprints(self.layout, path)[self.rows_in_split_order(path)[: len(seen)]]
+        return not np.isin(own[own != seen], seen).any()
 
     def labelled_rows(self, path: str) -> np.ndarray:
         """The indices of the rows that have a target with some weight."""
@@ -206,7 +222,8 @@ class TableDataModule(LightningDataModule):
         return rows if split["ordered"] else np.random.RandomState(split["seed"]).permutation(rows)
 
     def describe(self, training_rows: np.ndarray) -> dict[str, Any]:
-        """A `layout` from these rows of the table."""
+        """The columns and the split of a `layout`, from these rows of the table."""
+        self._refuse_totals(self.path)
         table = self._table(self.path)
         targets = [table.find(name) for name in self.targets]
         taken = {"", *targets, *map(table.find, self.ignore + _as_list(self.weight))}
@@ -227,7 +244,6 @@ class TableDataModule(LightningDataModule):
             ],
             "targets": list(map(columns.describe_number, targets, known.T)),
             "split": self.split,
-            "digest": self._digest(self.path),
         }
 
     def encode(self, layout: dict[str, Any], path: str) -> "Rows":
@@ -258,10 +274,6 @@ class TableDataModule(LightningDataModule):
         table = self._table(path)
         values = np.stack([table.numbers(name) for name in self.targets], 1)
         weights = np.isfinite(values).astype(float)
-        above, last = np.nan_to_num(values[:-1]), values[-1]
-        is_total = np.isclose(above.sum(0), last, 1e-4, 0) & (abs(above) < abs(last)).all(0)
-        if is_total.any():
-            raise TableError(f"the last row of {path} is the total of the others; delete it")
         if self.weight is not None:
             own = table.numbers(self.weight)
             if len(bad := table.text(self.weight)[~(own >= 0) & weights.any(1)]):
@@ -275,6 +287,34 @@ class TableDataModule(LightningDataModule):
         table, inputs = self._table(path), layout["inputs"]
         values = [(table.text if "labels" in c else table.numbers)(c["name"]) for c in inputs]
         return columns.packed(inputs, values)
+
+    def _fingerprints(self, layout: dict[str, Any], path: str) -> np.ndarray:
+        return suspect_rows.fingerprints(self._inputs(layout, path))
+
+    def _refuse_totals(self, path: str) -> None:
+        rows = suspect_rows.totals(self._targets_and_weights(path)[0])
+        if len(rows) and not self.all_rows:
+            raise TableError(
+                f"data row {rows[0] + 1} of {path} is the total of the others. "
+                "Delete it, or set all_rows if that is chance"
+            )
+
+    def _unseen_rows(self, path: str) -> np.ndarray:
+        """The indices of the rows to score in a table that is not the one of training."""
+        self._refuse_totals(path)
+        rows, seen = self.labelled_rows(path), suspect_rows.from_text(self.layout["seen"])
+        is_seen = np.isin(self._fingerprints(self.layout, path)[rows], seen)
+        if not is_seen.any():
+            return rows
+        found = f"{path}: {is_seen.sum()} of {len(rows)} rows have the inputs of a training row"
+        if self.all_rows:
+            warnings.warn(f"{found}, and are scored too", stacklevel=1)
+            return rows
+        found += ", and are left out. Set all_rows if they are new observations"
+        if is_seen.all():
+            raise TableError(found)
+        warnings.warn(found, stacklevel=1)
+        return rows[~is_seen]
 
     def _warn_of_new_values(self, path: str, x: Tensor, rows: np.ndarray) -> None:
         for column, is_new in zip(self.layout["inputs"], x.isnan().T.numpy(), strict=True):
@@ -298,14 +338,15 @@ class TableDataModule(LightningDataModule):
         return np.split(rows, [len(rows) - sum(held), len(rows) - held[1]])
 
     def _own_parts(self) -> list["Rows"]:
+        """The training and validation rows."""
         if self._parts is None:
             if not self.is_training_table(self.path):
                 raise TableError(
                     f"the rows of {self.path} are not those that the model was trained on, "
-                    "so its held-out rows are unknown. Give another table as test_path"
+                    "so its split is unknown. Fit a new model"
                 )
             rows = self.encode(self.layout, self.path)
-            self._parts = [rows.subset(indices) for indices in self._split_rows(self.path)]
+            self._parts = [rows.subset(indices) for indices in self._split_rows(self.path)[:2]]
         return self._parts
 
     def _digest(self, path: str) -> str:

@@ -1,5 +1,6 @@
 """A file's cells as text, and the numbers that they spell."""
 
+import codecs
 import dataclasses
 import re
 import unicodedata
@@ -24,11 +25,12 @@ class Dialect:
     """How a file is written. `TableDataModule` describes the fields."""
 
     separator: str = ","
-    decimal: str = "."
+    decimal: str | None = None
     thousands: str | None = None
     skip_rows: int = 0
     encoding: str = "utf-8"
     missing: Sequence[str] = ()
+    multiline: bool = False
 
     def __post_init__(self) -> None:
         self.separator = "\t" if self.separator == r"\t" else self.separator
@@ -36,8 +38,17 @@ class Dialect:
         for name in ("separator", "decimal", "thousands"):
             if getattr(self, name) is not None and len(getattr(self, name)) != 1:
                 raise TableError(f"{name} must be one character, got {getattr(self, name)!r}")
-        if self.decimal == self.thousands:
-            raise TableError(f"decimal and thousands must differ, got {self.decimal!r} for both")
+        if self.point == self.thousands:
+            raise TableError(f"decimal and thousands must differ, got {self.point!r} for both")
+
+    @property
+    def point(self) -> str:
+        return self.decimal or ("," if self.thousands == "." else ".")
+
+    @property
+    def point_is_in_doubt(self) -> bool:
+        """Other separators are used where 1.250 is over a thousand."""
+        return self.separator != "," and self.decimal is None and self.thousands is None
 
 
 class Table:
@@ -48,6 +59,9 @@ class Table:
         try:
             # Opened here, as pandas would also fetch a URL.
             with open(path, encoding=dialect.encoding, newline="") as file:
+                if file.buffer.peek().startswith(codecs.BOM_UTF8):
+                    file.reconfigure(encoding="utf-8-sig")
+                self.encoding = file.encoding
                 cells = pd.read_csv(
                     file,
                     sep=dialect.separator,
@@ -73,6 +87,8 @@ class Table:
             raise TableError(f"{path} needs a header and at least one row")
         self.names = [_tidy(name) for name in cells.iloc[0]]
         self.cells = cells.iloc[1:].reset_index(drop=True)
+        if not dialect.multiline:
+            self._refuse_rows_in_cells(cells)
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -100,26 +116,52 @@ class Table:
         spelled = pd.Series(distinct)
         plain = spelled.str.translate(_TYPOGRAPHY)
         if dialect.thousands is not None:
-            mark, point = re.escape(dialect.thousands), re.escape(dialect.decimal)
-            is_grouped = plain.str.fullmatch(rf"[+-]?[1-9]\d{{0,2}}({mark}\d{{3}})+({point}\d*)?")
+            is_grouped = plain.str.fullmatch(_grouped(dialect.thousands, dialect.point))
             plain = plain.mask(is_grouped, plain.str.replace(dialect.thousands, ""))
-        if dialect.decimal != ".":  # they change places, so that a point is no longer valid
-            plain = plain.str.translate({ord(dialect.decimal): ".", ord("."): dialect.decimal})
+        if dialect.point != ".":  # they change places, so that a point is no longer valid
+            plain = plain.str.translate({ord(dialect.point): ".", ord("."): dialect.point})
         markers = [*_MISSING, *(marker.strip().casefold() for marker in dialect.missing)]
         is_missing = spelled.str.casefold().isin(markers)
         numbers = plain.where(plain.str.fullmatch(_NUMBER) & ~is_missing).astype(float).to_numpy()
         is_other = ~np.isfinite(numbers) & ~is_missing.to_numpy()
+        if dialect.point_is_in_doubt:
+            pointed = plain[plain.str.contains(".", regex=False) & np.isfinite(numbers)]
+            if len(pointed) and pointed.str.fullmatch(_grouped(".", ",")).all():
+                raise TableError(
+                    f"{self.path}: {first_cell(name, text[codes == pointed.index[0]])}. "
+                    "Set decimal or thousands to '.', to say which the point is"
+                )
         return numbers[codes], text[is_other[codes]]
 
     def numbers(self, name: str) -> np.ndarray:
         """A column in float64, NaN where a value is missing."""
         numbers, others = self.parse(name)
         if len(others):
+            remedy = "Set decimal, thousands or missing to say how to read it, or correct the cell"
+            if not self.text(name).str.contains(r"\d").any():
+                remedy = "The column holds only text, and is needed as numbers"
             raise TableError(
-                f"{self.path}: {first_cell(name, others)}, which is no number. "
-                "Set decimal, thousands or missing to say how to read it, or correct the cell"
+                f"{self.path}: {first_cell(name, others)}, which is no number. {remedy}"
             )
         return numbers
+
+    def _refuse_rows_in_cells(self, cells: pd.DataFrame) -> None:
+        """Two stray quote marks make one cell of all that lies between them."""
+        for name, column in zip(self.names, cells.to_numpy().T, strict=True):
+            for row, cell in enumerate(column):
+                spans_lines = "\n" in cell or "\r" in cell
+                if spans_lines and cell.count(self.dialect.separator) >= len(self.names) - 1:
+                    place = f"data row {row}" if row else "the header"
+                    raise TableError(
+                        f"{self.path}: a quote mark in {place}, column {name[:40]!r}, makes one "
+                        f"cell of {len((cell + ' ').splitlines())} lines that look like rows. "
+                        "Delete the mark, or set multiline if they are one cell"
+                    )
+
+
+def _grouped(thousands: str, point: str) -> str:
+    """The pattern of a number whose digits are in groups of three."""
+    return rf"[+-]?[1-9]\d{{0,2}}(?:{re.escape(thousands)}\d{{3}})+(?:{re.escape(point)}\d*)?"
 
 
 def _tidy(text: str) -> str:
