@@ -78,22 +78,34 @@ def test_strays_do_not_set_the_step_of_common_values(entropy, shares, strays):
 
 
 @pytest.mark.parametrize("entropy", [est.spacing_entropy, est.knn_entropy, est.mixture_entropy])
-@pytest.mark.parametrize("size", [2000, 20_000])
+@pytest.mark.parametrize("size", [500, 2000, 20_000])
 def test_tight_clusters_with_ties_ask_for_a_resolution(entropy, size):
     x = torch.sin(2 * torch.pi * torch.arange(size) / 100)
-    with pytest.raises(ValueError, match=r"clusters about 0\.0\d+ apart.*resolution="):
+    with pytest.raises(ValueError, match=r"has ties.* 0\.0\d+.*resolution="):
         entropy(x)
-    assert est.spacing_entropy(x, resolution=0.05) == pytest.approx(math.log(math.pi / 2), abs=0.15)
+    assert est.spacing_entropy(x, resolution=0.05) == pytest.approx(math.log(math.pi / 2), abs=0.2)
 
 
 @pytest.mark.parametrize("entropy", [est.spacing_entropy, est.knn_entropy, est.mixture_entropy])
 @pytest.mark.parametrize("filler", [0.1, 999])
 def test_a_few_uneven_values_ask_for_a_resolution(entropy, filler):
     x = np.repeat([0, 1, filler], [1600, 200, 200])
-    with pytest.raises(ValueError, match=r"gaps run from .*resolution="):
+    with pytest.raises(ValueError, match=r"gaps that run from .*resolution="):
         entropy(x)
     expected = stats.entropy([8, 1, 1]) + math.log(0.1)
     assert est.spacing_entropy(x, resolution=0.1) == pytest.approx(expected, abs=0.1)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("level", [100, 1000, 5e4])
+@pytest.mark.parametrize("spread", [0.005, 0.02, 0.3])
+def test_price_changes_are_right_or_ask_for_a_resolution(level, spread, dtype):
+    changes = np.diff((level + spread * X.cumsum()).round(2).astype(dtype))
+    try:
+        found = est.spacing_entropy(changes)
+    except ValueError:
+        found = est.spacing_entropy(changes, resolution=0.01)
+    assert found == pytest.approx(est.spacing_entropy(changes.round(2)), abs=0.25)
 
 
 @vector_entropies

@@ -8,8 +8,8 @@ import math
 import numpy as np
 
 from torchitl.estimators.continuous._ties import (
-    check_even,
     check_resolved,
+    check_step,
     has_ties,
     levels_of,
     near_zero,
@@ -59,7 +59,7 @@ def whiten(sample: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
     points, log_volume = standardize(sample, seed)
     tied = [axis for axis, column in enumerate(sample) if has_ties(np.sort(column))]
     for axis in tied:
-        check_even(np.sort(sample[axis]))
+        check_step(np.sort(sample[axis]))
         check_resolved(np.sort(points[axis]) * np.ptp(sample[axis]) / np.ptp(points[axis]))
     if tied and _is_flat(sample):  # spreading has hidden that
         return points, -math.inf

@@ -8,6 +8,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import ndtri
 
 from torchitl._core.jit import jit, jit_helper
@@ -22,6 +23,7 @@ _FEW_TIES = 0.05  # of the samples
 _FEW_ROWS = 10  # of one value; among vectors, the other coordinates set fewer apart
 _COMMON = 0.02  # of the samples, for a value to bear witness to the step
 _UNEVEN = 2.5  # the widest gap between a handful of values, over the narrowest
+_BUNCH = 8  # values that errors of rounding may make of one
 _STRETCHES = 20  # of the sorted sample, each searched for clusters
 _CLUSTERED = 20  # the mean gap over the median one; 1.2 under a smooth density
 
@@ -108,25 +110,46 @@ def dither(sample: np.ndarray, resolution: Any, seed: int) -> np.ndarray:
 def sorted_without_ties(column: np.ndarray, seed: int) -> np.ndarray:
     """The order statistics of a scalar, which may come back shifted. A constant stays as it is."""
     if has_ties(ordered := np.sort(column)):
-        check_even(ordered)
+        check_step(ordered)
         check_resolved(ordered := np.sort(_spread(ordered, generator(seed), scalar=True)))
     return ordered
 
 
-def check_even(ordered: np.ndarray) -> None:
-    """Refuse a sorted array that consists of three or four values at uneven gaps.
-
-    With so few, a value that was imputed or codes for "missing" cannot be told from the rest.
-    """
+def check_step(ordered: np.ndarray) -> None:
+    """Refuse a sorted array with ties whose values leave its step in doubt."""
     levels, counts = levels_of(ordered)
-    common = counts >= _COMMON * len(ordered)
-    if common.sum() in (3, 4) and counts[common].sum() > 0.95 * len(ordered):
-        gaps = np.diff(levels[common])
-        if gaps.max() > _UNEVEN * gaps.min():
-            raise ValueError(
-                f"x has a few values whose gaps run from {gaps.min():.3g} to {gaps.max():.3g}; "
-                "pass its step as resolution=, or use discrete_entropy"
-            )
+    if len(levels) > 2 and (gaps := _uneven_gaps(levels, counts) or _split_gaps(levels, counts)):
+        raise ValueError(
+            f"x has ties, and gaps that run from {gaps[0]:.3g} to {gaps[1]:.3g}; "
+            "pass its step as resolution=, or use discrete_entropy"
+        )
+
+
+def _uneven_gaps(levels: np.ndarray, counts: np.ndarray) -> tuple[float, float] | None:
+    """Of three or four values, among which an imputed one cannot be told from the rest."""
+    common = counts >= _COMMON * counts.sum()
+    if common.sum() not in (3, 4) or counts[common].sum() <= 0.95 * counts.sum():
+        return None
+    gaps = np.diff(levels[common])
+    return (gaps.min(), gaps.max()) if gaps.max() > _UNEVEN * gaps.min() else None
+
+
+def _split_gaps(levels: np.ndarray, counts: np.ndarray) -> tuple[float, float] | None:
+    """Within and between small bunches of values, if errors of rounding may have split those."""
+    if (levels == np.rint(levels)).all():
+        return None
+    gaps, size = np.diff(levels), counts.sum()
+    low, high = levels[np.searchsorted(counts.cumsum(), [0.05 * size, 0.95 * size])]
+    widest = sliding_window_view(np.pad(gaps, _BUNCH, constant_values=np.inf), _BUNCH).max(axis=1)
+    around = np.minimum(widest[: len(levels)], widest[_BUNCH:]).clip(max=high - low)
+    room = _widths(levels, counts, scalar=True)
+    if len(levels) > size / 10:  # values that are mostly untied have the room up to the next
+        room = np.maximum(room, np.minimum(np.append(np.inf, gaps), np.append(gaps, np.inf)))
+    split = room < around / 100
+    # What the bunches take off the entropy, against what chance does under a smooth density.
+    if counts[split] @ np.log(around[split] / room[split]) < size / 2 + 5 * math.sqrt(size):
+        return None
+    return float(np.median(room[split])), float(np.median(around[split]))
 
 
 def check_resolved(spread: np.ndarray) -> None:
@@ -139,7 +162,7 @@ def check_resolved(spread: np.ndarray) -> None:
         return
     stretches = gaps[: _STRETCHES * length].reshape(_STRETCHES, length)
     typical = np.partition(stretches, length // 2)[:, length // 2]
-    if np.mean(stretches.mean(axis=1) > _CLUSTERED * typical) > 0.5:
+    if np.mean(stretches.mean(axis=1) > _CLUSTERED * typical) > 0.25:
         raise ValueError(
             f"x has ties, and lies in tight clusters about {np.median(stretches.max(axis=1)):.2g} "
             "apart; pass that as resolution= if each is one value, or else x's true step"
@@ -166,10 +189,14 @@ def _spread(ordered: np.ndarray, random: np.random.Generator, *, scalar: bool) -
     levels, counts = levels_of(ordered)
     if len(levels) == 1:
         return ordered
+    widths, noise = _widths(levels, counts, scalar=scalar), random.random(len(ordered)) - 0.5
+    return np.repeat(near_zero(levels), counts) + np.repeat(widths, counts) * noise
+
+
+def _widths(levels: np.ndarray, counts: np.ndarray, *, scalar: bool) -> np.ndarray:
     widths = np.full(len(levels), np.diff(levels).min())
     _widen(levels, counts, scalar, widths)
-    noise = random.random(len(ordered)) - 0.5
-    return np.repeat(near_zero(levels), counts) + np.repeat(widths, counts) * noise
+    return widths
 
 
 @jit
