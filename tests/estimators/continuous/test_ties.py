@@ -108,6 +108,18 @@ def test_price_changes_are_right_or_ask_for_a_resolution(level, spread, dtype):
     assert found == pytest.approx(est.spacing_entropy(changes.round(2)), abs=0.25)
 
 
+@pytest.mark.parametrize("level", [5000, 5e4])
+def test_errors_of_float64_need_no_resolution(level):
+    changes = np.diff((level + 0.01 * X.cumsum()).round(2))
+    assert est.spacing_entropy(changes) == pytest.approx(est.spacing_entropy(changes.round(2)))
+
+
+def test_integers_in_far_blocks_stay_distinct():
+    codes = np.arange(3000) % 5
+    blocks = 10**12 * (np.arange(3000) % 3) + codes
+    assert est.mutual_information(blocks, codes) == pytest.approx(math.log(5))
+
+
 @vector_entropies
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("digits", [1, 15])

@@ -15,7 +15,7 @@ from torchitl._core.jit import jit, jit_helper
 from torchitl.estimators._input.arguments import generator
 from torchitl.estimators._input.masses import as_masses
 
-_ROUNDOFF = 1e-11  # of the interquartile range: what float64 arithmetic may leave between equals
+_ROUNDOFF = 1e-9  # of the interquartile range: what float64 arithmetic may leave between equals
 _REACH = 16  # gaps on each side of a value, to judge its step by
 _STRAY_GAPS = 3  # of those, the widest may lead to outliers or to other clusters
 _STRAYS = 0.05  # rows of other values that may be ignored, for each row of this one
@@ -24,6 +24,7 @@ _FEW_ROWS = 10  # of one value; among vectors, the other coordinates set fewer a
 _COMMON = 0.02  # of the samples, for a value to bear witness to the step
 _UNEVEN = 2.5  # the widest gap between a handful of values, over the narrowest
 _BUNCH = 8  # values that errors of rounding may make of one
+_PROBES = 4096  # distinct values that are searched for such bunches
 _STRETCHES = 20  # of the sorted sample, each searched for clusters
 _CLUSTERED = 20  # the mean gap over the median one; 1.2 under a smooth density
 
@@ -47,6 +48,7 @@ def levels_of(ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     distinct = ordered[np.append(True, gaps > 0)]
     # A mass shrinks the first range, and a cluster of rounding errors the second.
     roundoff = _ROUNDOFF * max(quartile_range(ordered), quartile_range(distinct))
+    roundoff = min(roundoff, 0.5)  # integers are exact
     if ((roundoff < gaps) & (gaps < 1000 * roundoff)).any():
         roundoff = 0
     starts = np.flatnonzero(np.concatenate([[True], gaps > roundoff, [True]]))
@@ -136,6 +138,8 @@ def _uneven_gaps(levels: np.ndarray, counts: np.ndarray) -> tuple[float, float] 
 
 def _split_gaps(levels: np.ndarray, counts: np.ndarray) -> tuple[float, float] | None:
     """Within and between small bunches of values, if errors of rounding may have split those."""
+    middle = slice(max(0, (len(levels) - _PROBES) // 2), (len(levels) + _PROBES) // 2)
+    levels, counts = levels[middle], counts[middle]
     if (levels == np.rint(levels)).all():
         return None
     gaps, size = np.diff(levels), counts.sum()
