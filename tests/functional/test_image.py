@@ -187,7 +187,28 @@ IMAGE = torch.zeros(2, 1, 4, 4)
 )
 def test_bad_input_is_named(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        information(**{"x": IMAGE, "y": IMAGE} | change)
+        information(**{"x": IMAGE, "y": IMAGE, "bins": 4} | change)
+
+
+@pytest.mark.parametrize(
+    ("shape", "advice"),
+    [
+        ((9, 8, 3), "colours are last"),
+        ((2, 9, 40, 3), "colours are last"),
+        ((2, 9, 40, 1), "colours are last"),
+        ((3, 9, 40), r"x\[None\] for one"),
+        ((9, 1, 3, 3), "as many pixels as bins=32"),
+    ],
+)
+def test_other_layouts_are_refused(shape, advice):
+    with pytest.raises(ValueError, match=advice):
+        information(torch.rand(shape), torch.rand(shape))
+
+
+def test_signals_of_many_channels_take_an_axis_of_size_1():
+    x, y = torch.rand(2, 2, 9, 40)
+    together = information(x[:, :, None], y[:, :, None])
+    assert torch.allclose(together[:, :3], information(x[:, :3], y[:, :3]))
 
 
 def test_the_module_reduces_the_function():

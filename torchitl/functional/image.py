@@ -22,6 +22,7 @@ from torchitl.kernels.means import log_power_mean
 Range = tuple[float, float]
 
 _MAX_BINS = 512  # a pair's working memory has 16 numbers for each of bins² cells
+_MAX_COLOURS = 4  # RGBA
 
 
 def image_mutual_information(
@@ -67,7 +68,7 @@ def image_mutual_information(
         tensor([[True]])
     """
     settings = ImageSettings.checked(bins, normalized, alpha, intensity_range, intensity_range_y)
-    _check_shapes(x, y, mask)
+    _check_shapes(x, y, mask, settings.bins)
     dtype = result_dtype(x, y)
     weights, outside = (None, None) if mask is None else _as_weights(mask, x.shape[2:], dtype)
     range_x = settings.intensity_range
@@ -142,14 +143,33 @@ def _as_range(name: str, limits: Range | None) -> Range | None:
     return low, high
 
 
-def _check_shapes(x: Tensor, y: Tensor, mask: Tensor | None) -> None:
-    for name, image in (("x", x), ("y", y)):
-        check_tensor(name, image)
-        if image.ndim < 3 or 0 in image.shape[1:]:
-            raise ValueError(
-                f"{name} must hold images, shaped (B, C, *spatial), got {tuple(image.shape)}; "
-                f"for a single grey image pass {name}[None, None]"
-            )
+def _check_layout(name: str, image: Tensor, bins: int) -> None:
+    """Other layouts would silently give each row of an image a histogram of its own."""
+    check_tensor(name, image)
+    if image.ndim < 3 or 0 in image.shape[1:]:
+        advice = f"for a single grey image pass {name}[None, None]"
+    elif image.shape[1] > _MAX_COLOURS and image.shape[-1] <= _MAX_COLOURS:
+        advice = (
+            f"if the colours are last, pass {name}.movedim(-1, -3), with a batch axis in front; "
+            "if that short axis is spatial, swap it with a longer spatial one"
+        )
+    elif image.shape[1] > _MAX_COLOURS and image.ndim == 3:
+        advice = (
+            f"pass {name}[None] for one (C, H, W) image, {name}[:, None] for (B, H, W) grey "
+            f"images, or {name}[:, :, None] for (B, C, length) signals"
+        )
+    elif math.prod(image.shape[2:]) < bins:
+        advice = f"each needs at least as many pixels as bins={bins}"
+    else:
+        return
+    raise ValueError(
+        f"{name} must hold images, shaped (B, C, *spatial), got {tuple(image.shape)}; {advice}"
+    )
+
+
+def _check_shapes(x: Tensor, y: Tensor, mask: Tensor | None, bins: int) -> None:
+    _check_layout("x", x, bins)
+    _check_layout("y", y, bins)
     check_device("y", y, "x", x)
     if x.shape[2:] != y.shape[2:] or not _broadcasts(x.shape, y.shape):
         raise ValueError(
