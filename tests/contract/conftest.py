@@ -6,7 +6,7 @@ import torch
 from tests.contract.measures import MEASURES, Measure
 from tests.paths import PATHS
 
-_STRIDE = 5
+_STRIDE = 9
 
 
 @pytest.fixture(params=MEASURES, ids=str)

@@ -20,7 +20,7 @@ def _entropy_on_two_threads(x):
 
 @linux_only
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_dataloader_workers(method):
     sets = list(torch.randn(2, 3000, 3))
     expected = [_entropy_on_two_threads([x]) for x in sets]  # the parent's pool now exists
@@ -48,6 +48,7 @@ def test_several_python_threads_each_with_its_own_back_end():
 
 
 @linux_only
+@pytest.mark.slow
 def test_ctrl_c_ends_a_sum_that_would_take_an_hour():
     process = start("""
         import signal
@@ -71,6 +72,7 @@ def test_ctrl_c_ends_a_sum_that_would_take_an_hour():
 
 @linux_only
 @pytest.mark.parametrize("module", ["numba.core.types.common", "numba.np.linalg"])
+@pytest.mark.slow
 def test_ctrl_c_during_the_first_call_spoils_no_later_one(module):
     """numba imports the first module when it loads, and the second when it first compiles."""
     code = f"""

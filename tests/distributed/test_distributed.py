@@ -163,6 +163,7 @@ def ranks(tmp_path_factory):
 
 
 # One test, so that pytest-xdist starts the processes once.
+@pytest.mark.slow
 def test_three_processes_act_as_one(ranks, subtests):
     for case, split in (key for key in ranks[0] if isinstance(key, tuple)):
         with subtests.test(case=case, split=split):

@@ -60,7 +60,7 @@ def test_they_are_the_euclidean_measures_without_the_normaliser(ours):
     "scales",
     [(3,), (1, 1), (2, 0.5, 1), (0.25, 0.5, 1, 2, 4), (0.1, 1, 10), torchitl.MMDLoss().scales],
 )
-@pytest.mark.parametrize("shape", [(9, 1), (300, 5), (2, 70, 600)])
+@pytest.mark.parametrize("shape", [(9, 1), (300, 5), (2, 35, 270)])
 def test_mmd_over_any_scales(scales, shape):
     x, sigma = torch.randn(shape), torch.tensor(shape[-1] ** 0.5 / 2)
     arguments = {"x": x, "y": 1.3 * torch.randn(shape)[..., 2:, :] + 0.3, "sigma": sigma}

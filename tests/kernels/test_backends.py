@@ -115,9 +115,13 @@ _ONE_WARNING = """
     "damage",
     [
         "sys.modules['numba'] = None",
-        "import numba.np.arrayobj as module; del module.populate_array",
-        "del torch._C._functorch.is_legacy_batchedtensor",
-        "del torch._C._autograd._top_saved_tensors_default_hooks",
+        pytest.param(
+            "import numba.np.arrayobj as module; del module.populate_array", marks=pytest.mark.slow
+        ),
+        pytest.param("del torch._C._functorch.is_legacy_batchedtensor", marks=pytest.mark.slow),
+        pytest.param(
+            "del torch._C._autograd._top_saved_tensors_default_hooks", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_missing_library_or_private_name_costs_one_warning(damage):

@@ -59,6 +59,7 @@ def test_a_model_and_loss_compile_with_inductor_at_any_batch_size():
     ],
     ids=range(6),
 )
+@pytest.mark.slow
 def test_changing_sizes_and_widths_need_few_graphs(measure):
     """Past eight graphs, `fullgraph` raises."""
     torch.compiler.reset()

@@ -13,6 +13,7 @@ _MEGABYTES = """
 
 @linux_only
 @pytest.mark.parametrize(("name", "count"), [("torch", 12_000), ("numba", 50_000)])
+@pytest.mark.slow
 def test_memory_is_linear(name, count):
     code = f"""
         with torchitl.use_backend({name!r}):
@@ -25,6 +26,7 @@ def test_memory_is_linear(name, count):
 
 
 @linux_only
+@pytest.mark.slow
 def test_memory_of_higher_derivatives_is_linear():
     code = """
         torch.set_num_threads(1)

@@ -25,8 +25,9 @@ DRAWS = {
 @pytest.mark.skipif(REGISTER_BYTES not in thresholds.PRODUCTS_MIN_DIMENSIONS, reason="no products")
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(("draw", "by_products"), DRAWS.values(), ids=DRAWS)
-def test_exact_in_float32(draw, by_products, weighted):
-    measure = Measure("quadratic_entropy", {"x": 197}, W, terms=1)
+def test_exact_in_float32(draw, by_products, weighted, monkeypatch):
+    monkeypatch.setattr(thresholds, "PRODUCTS_MIN_POINTS", 1)
+    measure = Measure("quadratic_entropy", {"x": 41}, W, terms=1)
     arguments = measure.arguments(451, (), torch.tensor(11.0).double(), weighted, draw=draw)
     with mock.patch.object(sums, "add_moments", wraps=sums.add_moments) as differences:
         assert_matches_reference(measure, arguments, torch.float32)

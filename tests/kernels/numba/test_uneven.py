@@ -83,7 +83,9 @@ def test_a_single_filled_group_is_refused():
     ids=str,
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize(("count", "dimensions"), [(900, 1), (3300, 2)])
+@pytest.mark.parametrize(
+    ("count", "dimensions"), [(900, 1), pytest.param(3300, 2, marks=pytest.mark.slow)]
+)
 def test_a_crowd_among_scattered_points_keeps_the_series(measure, dtype, count, dimensions):
     def draw(*shape):
         return torch.randn(shape) * torch.where(

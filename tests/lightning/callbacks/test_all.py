@@ -256,6 +256,7 @@ def test_a_copy_of_the_model_holds_no_trainer():
     assert not any(issubclass(kind, (pl.Trainer, pl.Callback)) for kind in kinds)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_epoch():
     def count(trainer, *_):
         if trainer.global_step in (260, 320):
