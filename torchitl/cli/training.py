@@ -52,7 +52,7 @@ def run(arguments: list[str]) -> None:
         parser.add_output("(TABLE-predictions.csv, here)")
     table, options, rest = parser.parse(rest)
     if table is not None and command.startswith("-"):  # the value of an option before the command
-        table, rest = None, [table, *rest]
+        rest, table = [table, *rest], None
     given, stored = table_arguments(options), None
     names_data = any(re.match(r"-c|--(config|data|model)(=|$)", word) for word in rest)
     if "ckpt_path" in options:

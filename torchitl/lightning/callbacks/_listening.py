@@ -35,6 +35,9 @@ class Call(NamedTuple):
             weights = weights.detach().to(errors.dtype, copy=True).expand_as(errors)
         return cls(errors, target.detach(), weights, errors.requires_grad)
 
+    def all_weights(self) -> Tensor:
+        return torch.ones_like(self.errors) if self.weights is None else self.weights
+
 
 def read_call(loss: nn.Module, args: tuple, kwargs: dict) -> Call:
     given = (*args, *(kwargs[name] for name in ("input", "target") if name in kwargs))

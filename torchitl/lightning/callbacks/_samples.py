@@ -25,20 +25,27 @@ _RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
 class Recent:
-    """The latest batches that together hold `limit` samples, along the first axis."""
+    """The latest batches that together hold `limit` samples.
+
+    Most are soon dropped again, so work on them is best left until they are read.
+    """
 
     def __init__(self, limit: int) -> None:
         self.limit, self.count = limit, 0
-        self.batches: deque[tuple[Tensor, ...]] = deque()
+        self.batches: deque[tuple[Any, ...]] = deque()
+        self._counts: deque[int] = deque()
 
-    def add(self, *tensors: Tensor) -> None:
-        self.batches.append(tensors)
-        self.count += len(tensors[0])
-        while self.count - len(self.batches[0][0]) >= self.limit:
-            self.count -= len(self.batches.popleft()[0])
+    def add(self, *batch: Any, count: int) -> None:
+        self.batches.append(batch)
+        self._counts.append(count)
+        self.count += count
+        while self.count - self._counts[0] >= self.limit:
+            self.count -= self._counts.popleft()
+            self.batches.popleft()
 
     def clear(self) -> None:
         self.batches.clear()
+        self._counts.clear()
         self.count = 0
 
 
@@ -117,5 +124,7 @@ def from_all_ranks(trainer: Trainer, value: T | None) -> list[T]:
 
 def newest_of_ranks(ranks: list[Tensor], limit: int) -> Tensor:
     """The last rows of the ranks' tensors, interleaved so that the newest still come last."""
+    if len(ranks) == 1:
+        return ranks[0][-limit:]
     ages = torch.cat([torch.arange(1 - len(rows), 1) / max(len(rows), 1) for rows in ranks])
     return torch.cat(ranks)[ages.argsort(stable=True)[-limit:]]

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import torch
@@ -108,7 +109,8 @@ class BiasCorrection(ErrorCallback, NamedByModules):
             self._carried = torch.stack([self._carried, torch.ones_like(self._carried)], -1)
         self._recent = Recent(_LONGEST_WINDOW)
         self._rescoring: Rescoring | None = None
-        self._cleanups += [self._search.hooks.close, _CentredSave.install(trainer).remove]
+        self._cleanups += [self._search.hooks.close, self._recent.clear]
+        self._cleanups.append(_CentredSave.install(trainer).remove)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -166,8 +168,8 @@ class BiasCorrection(ErrorCallback, NamedByModules):
             self._rescoring.check(call)
 
     def _note_bias(self) -> None:
-        if output := self._search.output:
-            self._bias_in_step = output.bias.detach().flatten().clone()
+        if (output := self._search.output) and not self._rescoring:
+            self._bias_in_step = output.bias.detach().clone()
 
     def _hear(self, calls: list[Call]) -> None:
         moved = self._search.moved  # the others are calls on other heads
@@ -175,19 +177,21 @@ class BiasCorrection(ErrorCallback, NamedByModules):
         if self._rescoring:
             self._rescoring.after_step(calls)
         elif calls and (output := self._search.output):
-            self._recent.add(_samples(output, self._bias_in_step, calls))
+            count = sum(call.errors.numel() for call in calls) // output.bias.numel()
+            self._recent.add(output, self._bias_in_step, calls, count=count)
 
     def _correct(self, trainer: Trainer, alone: bool = False) -> None:
         if not self._needs_shift:
             return
         self._needs_shift, output = False, self._search.output
         # A batch's own order is not one of time, and must not look like drift.
-        steps = [scattered(samples) for (samples,) in self._recent.batches]
+        steps = [
+            scattered(thinned(_samples(*step), _LONGEST_WINDOW)) for step in self._recent.batches
+        ]
         self._recent.clear()
         if self._rescoring and self._rescoring.batches and output:
             calls = self._rescoring.run(trainer, list(self._rescoring.batches.values()))
-            bias = output.bias.detach().flatten()
-            steps = [torch.cat([_samples(output, bias, [call]) for call in calls])]
+            steps = [_samples(output, output.bias.detach(), calls)]
         own = (torch.cat(steps).cpu(), max(map(len, steps))) if steps else None
         ranks = list(filter(None, [own])) if alone else from_all_ranks(trainer, own)
         if not ranks or not output:
@@ -216,12 +220,16 @@ def _samples(output: OutputBias, bias: Tensor, calls: list[Call]) -> Tensor:
 
     Unlike the error, that outlasts a correction. `bias` is the one that the calls were made with.
     """
-    parts = []
-    for call in calls:
-        biases = bias.addcdiv(output.rows(call.errors), output.slope, value=-1)
-        weights = torch.ones_like(biases) if call.weights is None else output.rows(call.weights)
-        parts.append(torch.stack([biases, weights.to(biases)], -1))
-    return thinned(parts[0] if len(parts) == 1 else torch.cat(parts), _LONGEST_WINDOW)
+
+    def joined(parts: Iterable[Tensor]) -> Tensor:
+        return torch.cat([thinned(output.rows(part), _LONGEST_WINDOW) for part in parts])
+
+    biases = bias.flatten().addcdiv(joined(call.errors for call in calls), output.slope, value=-1)
+    is_weighted = any(call.weights is not None for call in calls)
+    weights = (
+        joined(call.all_weights() for call in calls) if is_weighted else torch.ones_like(biases)
+    )
+    return torch.stack([biases, weights.to(biases)], -1)
 
 
 class _CentredSave:

@@ -74,27 +74,24 @@ class ForceMonitor(ErrorCallback):
         self.sigma = None if sigma is None else checked_sigma("sigma", sigma)
         self.max_samples, self.prefix = as_count("max_samples", max_samples), prefix
         self._figures = FigureSchedule(f"{prefix}/field", figure_every_n_epochs)
-        self._recent = Recent(self.max_samples)
         self._pictured: tuple[Tensor, Tensor] | None = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
-        self._recent.clear()
-        self._pictured = None
-        self._counts: Any = 0  # of this epoch's errors that are not finite, and of all
+        self._recent, self._pictured = Recent(self.max_samples), None
+        self._cleanups.append(self._recent.clear)
+        self._not_finite: Any = 0  # counts of this epoch's errors
+        self._present: Any = 0
         self._name = self._own_prefix(trainer, pl_module)
         self._figures.tag = f"{self._name}/field"
 
     @torch.no_grad()
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        batches = [rows for (rows,) in self._recent.batches]
+        batches = [self._rows(call) for (call,) in self._recent.batches]
         self._recent.clear()
-        own = (
-            (torch.cat(batches).cpu(), max(map(len, batches)), self._counts.cpu())
-            if batches
-            else None
-        )
-        self._counts = 0
+        counts = torch.tensor([int(self._not_finite), int(self._present)])
+        own = (torch.cat(batches).cpu(), max(map(len, batches)), counts) if batches else None
+        self._not_finite = self._present = 0
         ranks = from_all_ranks(trainer, own)
         if not ranks:
             return
@@ -116,17 +113,25 @@ class ForceMonitor(ErrorCallback):
         self._figures.on_train_end(trainer, self._draw)
 
     def _hear(self, calls: list[Call]) -> None:
-        axis = self._loss.output_dim if isinstance(self._loss, MEELoss) else -1
         for call in calls:
-            given = torch.ones_like(call.errors) if call.weights is None else call.weights
-            errors, weights = (per_output(each, axis).T for each in (call.errors, given))
+            errors, weights = call.errors, call.weights
+            outputs, count = self._per_output(errors).shape
             # The outputs may be the steps of sequences, whose length changes between batches.
-            if self._recent.batches and self._recent.batches[-1][0].shape[1] != errors.shape[1]:
+            if self._recent.batches and outputs != self._outputs:
                 self._recent.clear()
-            kept = [thinned(each, self.max_samples) for each in (errors, weights)]
-            self._recent.add(torch.stack(kept, -1))
-            is_present = weights != 0
-            self._counts += torch.stack([is_present & ~errors.isfinite(), is_present]).sum((1, 2))
+            self._outputs: int = outputs
+            self._recent.add(call, count=count)
+            present = errors if weights is None else errors.where(weights != 0, 0)
+            self._not_finite += (present - present).count_nonzero()  # quicker than `isfinite`
+            self._present += errors.numel() if weights is None else weights.count_nonzero()
+
+    def _per_output(self, values: Tensor) -> Tensor:
+        return per_output(values, self._loss.output_dim if isinstance(self._loss, MEELoss) else -1)
+
+    def _rows(self, call: Call) -> Tensor:
+        """(N, K, 2), of errors and weights."""
+        both = map(self._per_output, (call.errors, call.all_weights()))
+        return torch.stack([thinned(each.T, self.max_samples) for each in both], -1)
 
     def _own_prefix(self, trainer: Trainer, pl_module: LightningModule) -> str:
         """Lightning would average what two monitors log under one name."""

@@ -195,7 +195,8 @@ class InformationPlane(ListeningCallback):
             self._has_heard = True
             variables = self._with_targets(variables)
             if len(variables[0]) and shuffles(trainer):
-                self._recent.add(*(thinned(rows, self._share) for rows in variables))
+                kept = [thinned(rows, self._share) for rows in variables]
+                self._recent.add(*kept, count=len(kept[0]))
             elif len(variables[0]):
                 limit = max(_SPREAD_BATCHES, math.ceil(self._share / len(variables[0])))
                 self._spread.add(batch_idx, self._batch_share(variables), limit)

@@ -59,7 +59,7 @@ class Table:
         try:
             # Opened here, as pandas would also fetch a URL.
             with open(path, encoding=dialect.encoding, newline="") as file:
-                if file.buffer.peek().startswith(codecs.BOM_UTF8):
+                if file.buffer.peek().startswith(codecs.BOM_UTF8):  # type: ignore[attr-defined]
                     file.reconfigure(encoding="utf-8-sig")
                 self.encoding = file.encoding
                 cells = pd.read_csv(
