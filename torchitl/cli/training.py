@@ -54,7 +54,7 @@ def run(arguments: list[str]) -> None:
     if table is not None and command.startswith("-"):  # the value of an option before the command
         rest, table = [table, *rest], None
     given, stored = table_arguments(options), None
-    names_data = any(re.match(r"-c|--(config|data|model)(=|$)", word) for word in rest)
+    names_data = any(re.match(r"-c|--(config|data|model)(=|$|\.class_path)", word) for word in rest)
     if "ckpt_path" in options:
         checkpoint = _checkpoint_in(options.ckpt_path)
         stored = _stored_arguments(checkpoint)
