@@ -209,6 +209,15 @@ def test_mee_of_long_outputs_takes_the_series():
         _assert_right("mee_loss", input=torch.empty(150, 2).cauchy_(), target=torch.randn(150, 2))
 
 
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize(("offset", "spread"), [(0, 0), (0, 1e-3), (1e18, 0)])
+def test_mee_bears_a_fill_value_near_the_largest_float(backend, offset, spread):
+    target = offset + spread * torch.randn(20, 1)
+    target[0] = 9.97e36
+    with torchitl.use_backend(backend):
+        _assert_right("mee_loss", input=torch.zeros(20, 1), target=target)
+
+
 def test_mee_keeps_its_digits_under_a_wide_kernel():
     _assert_right("mee_loss", input=1e-3 * torch.randn(99, 1), target=torch.zeros(99, 1), sigma=1.0)
 

@@ -63,6 +63,11 @@ def least_spread(dtype: torch.dtype) -> float:
     return float(torch.finfo(dtype).tiny ** 0.5)
 
 
+def largest_error(dtype: torch.dtype) -> float:
+    """In σ. Errors are clipped at this for the kernel sum, so that it does not overflow."""
+    return torch.finfo(dtype).max / 256
+
+
 def pullback_of(slopes: Tensor, wanted: Wanted) -> Pullback:
     """From the loss's gradient by its input."""
 

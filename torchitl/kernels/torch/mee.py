@@ -39,8 +39,10 @@ def loss(moments: Callable[[Pairs, Need], Moments], arguments: mee.MEE, wanted: 
     dtype = widest_float(errors.device) if may_be_wide else errors.dtype
     own = shares if shares is None or shares.dtype == dtype else per_set(shares.to(dtype))[0]
     widths = fixed_sigma or sigma.to(dtype)[..., None]
+    reach = sigma * mee.largest_error(errors.dtype)
+    points = errors.to(dtype) if may_be_wide else errors.clamp(-reach, reach)
     zeroth, first, _, _ = moments(
-        Pairs(errors.to(dtype)[..., None], None, widths, own), TOTAL_NEED[bool(wanted)]
+        Pairs(points[..., None], None, widths, own), TOTAL_NEED[bool(wanted)]
     )
     count = errors.shape[-1] if shares is None else 1
     potential = mean(zeroth, own).div_(count)

@@ -29,7 +29,8 @@ _PULL_KNOTS, _VALUE_LIMIT = tl.constexpr(mee.PULL_KNOTS), tl.constexpr(mee.VALUE
 
 
 def statistics(ordered: Ordered, settings: mee.MEE) -> tuple[Tensor, Tensor]:
-    """The table, and σ as (K, 1, 1). The weights become shares, which sum to 1 in each output."""
+    """The table, and σ as (K, 1, 1). The weights become shares, which sum to 1 in each output,
+    and the errors are brought within `mee.largest_error`."""
     errors, weights, _ = ordered
     outputs, count, _ = errors.shape
     table = errors.new_empty((_TABLE_ROWS.value, outputs), dtype=torch.float64)
@@ -38,7 +39,8 @@ def statistics(ordered: Ordered, settings: mee.MEE) -> tuple[Tensor, Tensor]:
     launch(
         _statistics, (outputs,), errors, weights, through, table, sigmas, count, count.bit_length(),
         settings.sigma or 0.0, 0.0 if settings.sigma else settings.width, settings.tail,
-        mee.least_spread(settings.input.dtype), BLOCK=_BLOCK, num_warps=8,
+        mee.least_spread(settings.input.dtype), mee.largest_error(errors.dtype),
+        BLOCK=_BLOCK, num_warps=8,
     )  # fmt: skip
     return table, sigmas
 
@@ -219,6 +221,7 @@ def _statistics(
     width: tl.float64,
     tail: tl.float64,
     least_spread: tl.float64,
+    largest_error: tl.float64,
     BLOCK: tl.constexpr,
 ) -> None:
     output, outputs = tl.program_id(0), tl.num_programs(0).to(tl.int64)
@@ -246,6 +249,12 @@ def _statistics(
     pull = _clipped_sums(errors, shares, count, location, delta, BLOCK)[0] / mass
     huber = _clipped_sums(errors, shares, count, location, size * _VALUE_LIMIT, BLOCK)[3] / mass
 
+    # Only equal errors have so small a width. This keeps them, and δ, within the clip.
+    sigma = tl.maximum(sigma, size * 1e-30)
+    tl.debug_barrier()
+    for start in range(0, count, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        tl.store(errors + at, clip(read(errors, at, count), sigma * largest_error), at < count)
     tl.store(sigmas + output, sigma)
     table += output
     tl.store(table + outputs * TOTAL_WEIGHT, total)
