@@ -62,6 +62,7 @@ def options() -> None:
         ("weights", 2, {"option": "weights"}),
         ("learnable σ", 2, {"option": "learnable"}),
         ("16 sets of N/4", 2, {"sets": 16}),
+        ("`robust_rms`", 3, {"option": "robust_rms"}),
         ("`silverman`", 3, {"option": "silverman"}),
         ("`median`", 3, {"option": "median"}),
         ("forces (value)", 3, {"measure": "information_forces", "gradient": False}),
@@ -73,6 +74,9 @@ def options() -> None:
     ]:
         ratios = []
         for count, dimensions in sizes:
+            if "forces" in title and dimensions > 12:  # they would underflow
+                ratios.append("")
+                continue
             changed = Cell(count // 4 if "sets" in changes else count, dimensions, **changes)
             seconds = time_side_by_side(
                 {"unit": Cell(count, dimensions).ours(), "it": changed.ours()}

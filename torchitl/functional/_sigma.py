@@ -117,7 +117,7 @@ def _held_far_from_target(
 ) -> Tensor:
     if len(sets) == 1:
         return width
-    return held_far_from_target(SharedWidth(width, pooled, *sets, *weights))  # type: ignore[arg-type]
+    return held_far_from_target(SharedWidth(width, pooled, *sets, *weights))
 
 
 def _mixture(

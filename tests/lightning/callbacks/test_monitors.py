@@ -65,6 +65,11 @@ def test_a_far_cluster_and_a_lone_error_are_out_of_reach(dimensions):
     assert logged["out_of_reach"] == pytest.approx(11 / 200)
 
 
+def test_forces_that_underflow_among_many_outputs_do_not_stop_the_run():
+    logged = forces_logged(torch.randn(32, 128), torchitl.ErrorEntropyLoss(4.0))
+    assert logged["force_max"] == logged["potential"] == 0 < logged["entropy"]
+
+
 def test_correntropy_reaches_out_from_zero():
     errors = torch.tensor([[0.0], [2.0], [4.0], [5.0]])
     assert forces_logged(errors, torchitl.CorrentropyLoss(1.0))["out_of_reach"] == 0.5

@@ -27,6 +27,7 @@ from torchitl.nn import CorrentropyLoss, ErrorEntropyLoss, MEELoss
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_WIDTH_OF_UNIT_PEAK = 1 / (2 * math.sqrt(math.pi))
 _REACH = 3.0  # standard deviations of the kernel, where it is down to 1%
 _SCORES = ("entropy", "potential", "bandwidth", "force_mean", "force_max", "out_of_reach")
 
@@ -166,7 +167,10 @@ class ForceMonitor(ErrorCallback):
         sigma = widths[None, None] if is_joint else widths[:, None, None]
         shares = (weights / weights.sum(0)).T[: len(sets)]
         entropy = functional.quadratic_entropy(sets, sigma, weights=shares)
-        forces = functional.information_forces(sets, sigma, weights=shares).norm(dim=-1)
+        # In these units the kernel's peak is 1, so many joint outputs cannot make it an error.
+        unit = sigma / _WIDTH_OF_UNIT_PEAK
+        forces = functional.information_forces(sets / unit, _WIDTH_OF_UNIT_PEAK, weights=shares)
+        forces = (forces / unit).norm(dim=-1) / unit.prod(-1)
         if isinstance(self._loss, CorrentropyLoss):
             lost = errors.abs() > _REACH * widths
         else:
