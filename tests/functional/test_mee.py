@@ -208,7 +208,8 @@ def test_correntropy_takes_each_width_from_the_errors_that_are_not_0(backend, sh
     def expected(input, target):
         errors = (target - input).reshape(-1, shape[-1] if len(shape) > 1 else 1)
         medians = errors.detach().abs().where(errors != 0, torch.nan).nanquantile(0.5, 0)
-        return 1 - (-((errors / (2.11 * 1.4826 * medians.nan_to_num(1))) ** 2) / 2).exp().mean()
+        widths = 2.11 * 1.4826 * medians.nan_to_num(1)
+        return (widths * (1 - (-((errors / widths) ** 2) / 2).exp())).mean()
 
     target = torch.empty(shape).cauchy_() * (torch.rand(shape) >= zeros)
     arguments = {"input": torch.zeros(shape), "target": target}
@@ -218,6 +219,17 @@ def test_correntropy_takes_each_width_from_the_errors_that_are_not_0(backend, sh
     assert_near(value, reference, 1e-5)
     for name in arguments:
         assert_near(gradients[name], slopes[name], 1e-5)
+
+
+@each_backend
+@pytest.mark.parametrize("count", [1, 2, 40])
+@pytest.mark.parametrize("scale", [1e-20, 1e-4, 1e6])
+def test_default_correntropy_pulls_alike_at_any_scale(backend, count, scale):
+    """Or a last batch of one well-fitted sample would outweigh its epoch."""
+    input, target = torch.zeros(count, requires_grad=True), scale * torch.randn(count)
+    with torchitl.use_backend(backend):
+        F.correntropy_loss(input, target).backward()
+    assert 0.3 < count * input.grad.abs().max() < 0.61
 
 
 def _pulls(target, **settings):

@@ -139,6 +139,13 @@ def test_bad_weights_are_refused_by_name(make, weights):
         make()(torch.zeros(6, 1), torch.ones(6, 1), weights)
 
 
+@each(PER_ELEMENT | ENTROPY)
+@pytest.mark.parametrize("weight", [1e-50, 1e40])
+def test_weights_that_float32_would_lose_are_refused(make, weight):
+    with pytest.raises(ValueError, match="weights must lie in the range"):
+        make()(torch.zeros(6), torch.ones(6), torch.full((6,), weight, dtype=torch.float64))
+
+
 @each({"error entropy": ENTROPY["error entropy"], "rule": RULES["correntropy, rule"]})
 def test_a_joint_statistic_refuses_gaps_in_single_outputs(make):
     with pytest.raises(ValueError, match=r"weights must .* all outputs"):

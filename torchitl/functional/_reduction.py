@@ -46,6 +46,12 @@ def element_weights(weights: Tensor, input: Tensor) -> Tensor:
             raise ValueError(
                 f"weights must be finite and not negative, got values from {least:g} to {most:g}"
             )
+        limits = torch.finfo(input.dtype)
+        if weights.dtype != input.dtype and most and not limits.tiny <= most <= limits.max:
+            raise ValueError(
+                f"weights must lie in the range of {input.dtype}, which the loss works in, but "
+                f"the largest is {most:g}; divide them by it"
+            )
     weights = weights if weights.dtype == input.dtype else weights.to(input.dtype)
     return weights if weights.shape == input.shape else weights.expand_as(input)
 

@@ -74,16 +74,19 @@ def correntropy_loss(
     weights: Tensor | None = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """The maximum correntropy criterion as a loss, from 0 to 1. It is also Welsch's loss.
+    """The maximum correntropy criterion as a loss. It is also Welsch's loss.
 
         loss = 1 - mean exp(-(target - input)² / 2σ²)
+
+    Without `sigma`, each output's σ follows the median size of its errors, and its loss is
+    multiplied by that σ. The value then has the targets' units, and no element pulls harder than
+    under the L1 loss, however small a batch's errors happen to be.
 
     Args:
         input: Predictions, of any shape. The mean is over all elements.
         target: The same shape.
         sigma: Errors of a few times this are ignored. A tensor broadcasts against (..., 1, d),
-            and a rule sees the errors. By default each output's width follows the median size of
-            its errors.
+            and a rule sees the errors.
         weights: Not negative, or boolean, and broadcast to the input's shape. An element of
             weight 0 is left out, even if its target is NaN.
         reduction: "sum" multiplies the mean by the number of elements, or by their total weight.
@@ -160,6 +163,7 @@ def _elements(arguments: Correntropy) -> Tensor:
             )[0]
         width = resolve_sigma("sigma", sigma, [errors], [shares])
     losses = -_exponents(errors, math.sqrt(2) * width).expm1()
+    losses = losses * width if sigma is None else losses
     return losses if input.ndim > 1 else losses.reshape(losses.shape[:-2] + input.shape)
 
 

@@ -138,7 +138,7 @@ class CorrentropyLoss(KernelLoss):
     """The maximum correntropy criterion, `1 - mean exp(-e² / 2σ²)` of the errors e.
 
     Without `sigma`, each output's width follows the median size of its errors, so that most of
-    them pull whatever their scale. The value then says little about progress; log the MAE for that.
+    them pull whatever their scale. The loss is then multiplied by it, and has the targets' units.
     Weights and `reduction` are as for `MEELoss`; see `functional.correntropy_loss`.
 
     Shape:

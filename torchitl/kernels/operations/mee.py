@@ -12,8 +12,8 @@ from torch import Tensor
 from torchitl.kernels.interface import Pullback, Wanted
 
 # The spread is half the shortest interval that holds this share of the errors. For a normal
-# distribution that is one standard deviation. As no small fraction is near it, the interval of
-# equal weights does not change when tiny ones join them.
+# distribution that is one standard deviation. No simple fraction such as 2/3 lies near it, so
+# a count of equal weights never sits on the threshold, where a tiny further weight would tip it.
 BULK_PER_MILLION = 682_689
 BULK = BULK_PER_MILLION / 1_000_000
 

@@ -31,10 +31,11 @@ def loss(arguments: Correntropy, wanted: Wanted) -> Result:
     else:
         rows = np.abs(errors.T, order="C"), np.ascontiguousarray(masses.T)
         _default_widths(*sorted_with_weights(*rows), sigmas)
-    deficits = np.empty_like(errors)
-    _exponents(errors, np.reciprocal(sigmas), deficits)
+    deficits, inverses = np.empty_like(errors), np.reciprocal(sigmas)
+    _exponents(errors, inverses, deficits)
     torch.from_numpy(deficits).expm1_()  # numba's is not vectorised, and NumPy's only with AVX-512
-    value = _finish(errors.ravel(), deficits.ravel(), None if masses is None else masses.ravel())
+    whole = float(errors.size) if masses is None else total_weight(masses.ravel())
+    value = _finish(errors, deficits, masses, whole, sigmas, inverses, sigma is None)
     pullback = pullback_of(torch.from_numpy(slopes), wanted) if wanted else None
     return torch.scalar_tensor(value, dtype=input.dtype), pullback
 
@@ -81,23 +82,31 @@ def _weighted_middles(weights: Array, start: int) -> tuple[int, int]:
 
 @jit
 def _exponents(errors: Array, inverses: Array, exponents: Array) -> None:
-    """Write -e² / 2σ², or NaN for an infinite error, and turn the errors into e / σ²."""
+    """Write -e² / 2σ², or NaN for an infinite error, and turn the errors into e / σ."""
     for i in range(len(errors)):
         for k in range(errors.shape[1]):
             scaled = errors[i, k] * inverses[k]
             exponent = -0.5 * scaled * scaled + 0 * errors[i, k]
-            # Past the limit the kernel is 0, and e / σ² may overflow.
+            # Past the limit the kernel is 0, and e / σ may overflow.
             exponents[i, k] = _LEAST_EXPONENT if exponent < _LEAST_EXPONENT else exponent
-            errors[i, k] = scaled * (0 if exponent < _LEAST_EXPONENT else inverses[k])
+            errors[i, k] = 0 if exponent < _LEAST_EXPONENT else scaled
 
 
 @jit_reordered
-def _finish(slopes: Array, deficits: Array, weights: Array | None) -> float:
-    """From e / σ² and the kernel less 1, write the gradient by the input and return the loss."""
-    whole = float(len(slopes)) if weights is None else total_weight(weights)
-    total, unit = 0.0, 1 / whole if whole != 0 else 0.0
+def _finish(
+    slopes: Array,
+    deficits: Array,
+    weights: Array | None,
+    whole: float,
+    sigmas: Array,
+    inverses: Array,
+    times_sigma: bool,
+) -> float:
+    """From e / σ and the kernel less 1, write the gradient by the input and return the loss."""
+    total, even_share = 0.0, 1 / whole if whole != 0 else 0.0
     for i in range(len(slopes)):
-        share = unit if weights is None else unit * weights[i]
-        total -= share * deficits[i]
-        slopes[i] *= -share * (deficits[i] + 1)
+        for k in range(len(sigmas)):
+            share = even_share if weights is None else even_share * weights[i, k]
+            total -= share * deficits[i, k] * (sigmas[k] if times_sigma else 1)
+            slopes[i, k] *= -share * (deficits[i, k] + 1) * (1 if times_sigma else inverses[k])
     return total

@@ -150,20 +150,12 @@ def _one_output(
     least: float,
 ) -> tuple[float, float, bool]:
     spread, location = bulk[0], bulk[1]
-    # The sums of the distances clipped at each knot, and of their squares clipped at σ.
-    mass = within = at_1 = at_2 = at_4 = at_8 = at_16 = 0.0
-    for i in range(len(errors)):
-        share, distance = _share(shares, i), abs(errors[i] - location)
-        mass += share
-        within += share * _at_most(distance, sigma) ** 2
-        at_1 += share * _at_most(distance, spread)
-        at_2 += share * _at_most(distance, 2 * spread)
-        at_4 += share * _at_most(distance, 4 * spread)
-        at_8 += share * _at_most(distance, 8 * spread)
-        at_16 += share * _at_most(distance, 16 * spread)
-    potential, within = total / (mass * mass), math.sqrt(within / mass)
-    size = math.hypot(spread if within < spread else within, location)
-    delta = size * _pull_limit((at_1, at_2, at_4, at_8, at_16), mass * spread)
+    mass, within, knot_sums = _clipped_distances(errors, shares, location, spread, sigma)
+    potential, size = (
+        total / (mass * mass),
+        math.hypot(spread if within < spread else within, location),
+    )
+    delta = size * _pull_limit(knot_sums, mass * spread)
 
     huber = mean_pull = 0.0
     for i in range(len(errors)):
@@ -190,6 +182,25 @@ def _one_output(
     # The series' errors are absolute: they show in a tiny pull, and in 1 - v under a wide kernel.
     is_wide = sigma > spread and potential > math.exp(NEAR_ONE) and not is_flat
     return (scaled + (size - least)) / 2, by_sigma, not (margin < 0 or is_wide)
+
+
+@jit_helper
+def _clipped_distances(
+    errors: Array, shares: Array | None, location: float, spread: float, sigma: float
+) -> tuple[float, float, tuple[float, ...]]:
+    """The total share, the RMS of the distances from the location when they are clipped at σ, and
+    their sums when they are clipped at each knot."""
+    mass = squares = at_1 = at_2 = at_4 = at_8 = at_16 = 0.0
+    for i in range(len(errors)):
+        share, distance = _share(shares, i), abs(errors[i] - location)
+        mass += share
+        squares += share * _at_most(distance, sigma) ** 2
+        at_1 += share * _at_most(distance, spread)
+        at_2 += share * _at_most(distance, 2 * spread)
+        at_4 += share * _at_most(distance, 4 * spread)
+        at_8 += share * _at_most(distance, 8 * spread)
+        at_16 += share * _at_most(distance, 16 * spread)
+    return mass, math.sqrt(squares / mass), (at_1, at_2, at_4, at_8, at_16)
 
 
 @jit_helper
