@@ -41,6 +41,7 @@ JOBS = {
     "series": lambda: functional.cross_information_potential(
         _points(40_000, 1), torch.randn(40_000, 1), 1.0
     ),
+    "default width": lambda: torchitl.bandwidth.robust_rms(_points(256, 16)),
     "two sets": lambda: functional.cs_divergence(_points(64, 8), _points(64, 8), 1.0),
     "two variables": lambda: functional.hsic(_points(64, 8), _points(64, 8), 1.0),
     "mee": lambda: functional.mee_loss(
