@@ -42,6 +42,14 @@ def jit_helper(function: Callable[..., Any]) -> Callable[..., Any]:
     return _njit(function, **_INLINED)
 
 
+def jit_uncounted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `jit_helper`, without the atomic reference counts that numba leaves around a branch.
+
+    Neither it nor a helper that it calls may create or return an array.
+    """
+    return _njit(function, **_INLINED, **private.NO_REFERENCE_COUNTS)
+
+
 def jit_subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
     """As `jit_helper` with sums that may be reordered, for one too long to inline at each call."""
     return _njit(function, fastmath=_REORDER, **_INLINED | {"forceinline": False})

@@ -90,6 +90,7 @@ def constant_to_compiler(function: Function) -> Function:
     return function
 
 
+NO_REFERENCE_COUNTS = {"_nrt": False}  # an option of `numba.njit`
 _NUMBA_NAMES = {
     "Compiler": "numba.core.compiler:Compiler",
     "JITCodeLibrary": "numba.core.codegen:JITCodeLibrary",

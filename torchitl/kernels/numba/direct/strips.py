@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-from torchitl._core.jit import jit_helper, jit_optional
+from torchitl._core.jit import jit_helper, jit_optional, jit_uncounted
 from torchitl.kernels.numba.arrays import Array
 from torchitl.kernels.numba.simd.lane_math import (
     add_squared_difference,
@@ -88,7 +88,7 @@ def squared_distances(x: Array, y: Array, stretch: Array | None, at: Place, stri
             store(strip, (j - first, 0, 0), total)
 
 
-@jit_helper
+@jit_uncounted
 def scaled_distances(
     x: Array, y: Array, parts: Array, stretched: bool, at: Place, strip: Array
 ) -> None:

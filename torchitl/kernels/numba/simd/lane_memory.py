@@ -127,10 +127,15 @@ def add_transposed_square(_: Any, source: Any, start: Any, target: Any, place: A
 
 @intrinsic
 def aligned_zeros(_: Any, shape: Any, like: Any) -> Any:
-    """Zeros that start on a cache line, as a vector that straddles two costs two loads."""
+    """Zeros that start on a cache line, as a vector that straddles two costs two loads.
+
+    The caller's stack is aligned too, for the registers that spill there.
+    """
     kind = types.Array(like.dtype, len(shape), "C")
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        builder.function.attributes.alignstack = _CACHE_LINE
+        builder.function.attributes.add("nounwind")  # llvmlite drops an alignment that stands alone
         sizes = cgutils.unpack_tuple(builder, values[0])
         strides = [context.get_constant(types.intp, like.dtype.bitwidth // 8)]
         for size in reversed(sizes):
