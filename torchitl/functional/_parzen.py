@@ -7,14 +7,11 @@ import torch
 from torch import Tensor
 
 from torchitl._core.devices import can_read, widest_float
-from torchitl._core.inputs import (
-    check_flag,
-    with_batch,
-)
+from torchitl._core.inputs import check_flag, with_batch
 from torchitl.kernels import Width, log_kernel_field, log_mean_kernel
 from torchitl.kernels.means import sum_of_others, weighted_mean
+from torchitl.kernels.operations.measures import LOG_2_ROOT_PI
 
-_LOG_2_ROOT_PI = math.log(2 * math.sqrt(math.pi))
 # Under it, the digits of a value or gradient that is small beside its normaliser would be lost.
 _LEAST_LOG_NORMALISER = {
     dtype: math.log(torch.finfo(dtype).tiny / torch.finfo(dtype).eps)
@@ -34,12 +31,12 @@ class Parzen(NamedTuple):
         """log G(0; 2σ²): a number, or (...)."""
         sigma, dimensions = self.sigma, self.points.shape[-1]
         if not isinstance(sigma, Tensor):
-            return -dimensions * (math.log(sigma) + _LOG_2_ROOT_PI)
+            return -dimensions * (math.log(sigma) + LOG_2_ROOT_PI)
         if dimensions > 4:  # the sum of many logarithms is large, and may be an exponent
             sigma = sigma.to(widest_float(sigma.device))
         logs = sigma.log().sum((-2, -1))
         # Not as the `alpha` of one subtraction, which inductor ignores if it is a symbolic size.
-        return logs * -(dimensions // sigma.shape[-1]) - dimensions * _LOG_2_ROOT_PI
+        return logs * -(dimensions // sigma.shape[-1]) - dimensions * LOG_2_ROOT_PI
 
     def log_density_unit(self, instead: str) -> Tensor | float:
         """`log_normaliser` for a result that leaves the log domain. See `in_range`."""

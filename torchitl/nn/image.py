@@ -1,10 +1,9 @@
 """The information that two images share, as a module."""
 
-from typing import Literal
-
 from torch import Tensor
 
 from torchitl.distributed.exchange import gather
+from torchitl.functional._reduction import Reduction, check_reduction
 from torchitl.functional.image import ImageSettings, Range, image_mutual_information
 from torchitl.nn.base import KernelLoss
 
@@ -37,12 +36,11 @@ class ImageMutualInformationLoss(KernelLoss):
         alpha: float = 1.0,
         intensity_range: Range | None = None,
         intensity_range_y: Range | None = None,
-        reduction: Literal["mean", "sum", "none"] = "mean",
+        reduction: Reduction = "mean",
         global_batch: bool = False,
     ) -> None:
         super().__init__(global_batch)
-        if reduction not in ("mean", "sum", "none"):
-            raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+        check_reduction(reduction)
         if global_batch and reduction == "none":
             raise ValueError("global_batch reduces over all ranks, but got reduction='none'")
         self.bins, self.normalized, self.alpha, self.intensity_range, self.intensity_range_y = (
