@@ -18,7 +18,7 @@ each_backend = pytest.mark.parametrize("backend", ["numba", "torch"])
 
 
 @each_backend
-@pytest.mark.parametrize("shape", [(2, 1), (77, 1), (3, 41, 5), (19, 70)])
+@pytest.mark.parametrize("shape", [(2, 1), (77, 1), (9001, 1), (700, 3), (3, 41, 5), (19, 70)])
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.float64, 1e-10)])
 def test_value_and_gradients_are_the_formula(backend, shape, weighted, dtype, tolerance):

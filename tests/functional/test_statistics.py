@@ -73,6 +73,21 @@ def test_mmd_over_any_scales(scales, shape):
         assert_near(gradients[name], slopes[name], 1e-5, 0.1 / sigma.item() * (name == "sigma"))
 
 
+@pytest.mark.parametrize("shape", [(9, 2), (300, 5), (2, 35, 270)])
+@pytest.mark.parametrize("wanted", [["x"], ["sigma"], ["x", "y", "sigma"]])
+def test_mmd_with_a_width_per_coordinate_far_from_the_origin(shape, wanted):
+    units = torch.rand(shape[-1]) + 0.1
+    x, y = (units * torch.randn(2, *shape) + 1000).unbind()
+    arguments = {"x": x, "y": y[..., 2:, :] + 0.3, "sigma": units * shape[-1] ** 0.5 / 2}
+    options = {"scales": (0.5, 1, 3), "unbiased": True}
+    value, gradients = value_and_gradients(F.mmd, arguments | options, wanted)
+    exact = {name: each.double() for name, each in arguments.items()}
+    expected, slopes = value_and_gradients(dense.mmd, exact | options, wanted)
+    assert_near(value, expected, 1e-6, 1)
+    for name in wanted:
+        assert_near(gradients[name], slopes[name], 1e-5)
+
+
 def test_the_defaults_tell_independent_from_identical_in_a_small_wide_batch():
     x, y = torch.randn(2, 50, 32, 384)
     independent, identical = torchitl.HSICLoss()(x, y), torchitl.HSICLoss()(x, x)

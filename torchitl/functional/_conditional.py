@@ -1,6 +1,6 @@
-"""The fields of two sets of conditions and outcomes, at each other's samples."""
+"""The conditional Cauchy-Schwarz divergence, from each set's fields at the samples of both."""
 
-from typing import NamedTuple
+import math
 
 import torch
 from torch import Tensor
@@ -13,26 +13,13 @@ from torchitl.kernels import log_joint_fields
 _DISTANT = -10  # the log field at a condition that lies far from all of the other set's
 
 
-class ConditionalFields(NamedTuple):
-    """Logarithms at one set's samples: of conditions, and of conditions with their outcomes."""
-
-    own: Tensor
-    other: Tensor
-    own_joint: Tensor
-    other_joint: Tensor
-
-
-def conditional_fields(
-    x: Parzen, y: Parzen, u: Parzen, v: Parzen
-) -> tuple[ConditionalFields, ConditionalFields]:
-    """At the samples of (x, y), and at those of (u, v)."""
+def conditional_divergence(x: Parzen, y: Parzen, u: Parzen, v: Parzen) -> Tensor:
+    """Of the conditions x with their outcomes y, from u with v."""
     shared = _shared(x, y, u, v) if can_read(x.points) else None
-    return shared or (_separate(x, y, u, v), _separate(u, v, x, y))
+    return _half(x, y, u, v) + _half(u, v, x, y) if shared is None else shared
 
 
-def _shared(
-    x: Parzen, y: Parzen, u: Parzen, v: Parzen
-) -> tuple[ConditionalFields, ConditionalFields] | None:
+def _shared(x: Parzen, y: Parzen, u: Parzen, v: Parzen) -> Tensor | None:
     """The two sets as two channels of their union."""
     count, others = x.points.shape[-2], u.points.shape[-2]
     members = x.points.new_zeros(*x.points.shape[:-2], 2, count + others)
@@ -41,14 +28,17 @@ def _shared(
     fields = log_joint_fields(conditions, outcomes, x.sigma, y.sigma, members)
     if fields is None:
         return None
-    at_x, at_u = fields.flatten(-3, -2).split([count, others], -1)
-    of_x, of_u, _, _, of_xy, of_uv = at_x.unbind(-2)
-    first = ConditionalFields(of_x, of_u, of_xy, of_uv)
-    of_x, of_u, _, _, of_xy, of_uv = at_u.unbind(-2)
-    return first, ConditionalFields(of_u, of_x, of_uv, of_xy)
+    alone, _, both = fields.unbind(-3)
+    # For each channel, the terms of T at its own set's samples, and then at the other set's.
+    own, cross = both.sub(alone, alpha=2), both - alone.sum(-2, keepdim=True)
+    is_own = members > 0
+    terms = torch.stack([own, cross]).where(torch.stack([is_own, ~is_own]), -math.inf)
+    own, cross = terms.logsumexp(-1).sum(-1)
+    return own - cross
 
 
-def _separate(x: Parzen, y: Parzen, u: Parzen, v: Parzen) -> ConditionalFields:
+def _half(x: Parzen, y: Parzen, u: Parzen, v: Parzen) -> Tensor:
+    """T(x, y; x, y) - T(x, y; u, v)."""
     own, own_joint = x.log_field(), joint([x, y]).log_field()
     other = u.log_field(x.points) if can_read(x.points) else None
     # A distant condition pulls hard on both of the other set's fields. Only the difference counts,
@@ -56,4 +46,5 @@ def _separate(x: Parzen, y: Parzen, u: Parzen, v: Parzen) -> ConditionalFields:
     if other is None or (x.points.dtype == torch.float32 and (other < _DISTANT).any()):
         x, y, u, v = (each.worked_in(widest_float(x.points.device)) for each in (x, y, u, v))
         other = u.log_field(x.points)
-    return ConditionalFields(own, other, own_joint, joint([u, v]).log_field(joint([x, y]).points))
+    cross = joint([u, v]).log_field(joint([x, y]).points) - other - own
+    return own_joint.sub(own, alpha=2).logsumexp(-1) - cross.logsumexp(-1)

@@ -117,7 +117,8 @@ def _held_far_from_target(
 ) -> Tensor:
     if len(sets) == 1:
         return width
-    return held_far_from_target(SharedWidth(width, pooled, *sets, *weights))
+    (x, y), (weights_x, weights_y) = sets, weights
+    return held_far_from_target(SharedWidth(width, pooled, x, y, weights_x, weights_y))
 
 
 def _mixture(

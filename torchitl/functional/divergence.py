@@ -5,7 +5,7 @@ from torch import Tensor
 from torchitl._core.devices import can_read, widest_float, without_autocast
 from torchitl._core.inputs import as_alpha, batch_shape, check_tensor, result_dtype, with_batch
 from torchitl._core.weights import as_weights
-from torchitl.functional._conditional import ConditionalFields, conditional_fields
+from torchitl.functional._conditional import conditional_divergence
 from torchitl.functional._estimates import in_one_space, one_set, two_sets
 from torchitl.functional._joint import aligned, check_same_count, second_sigma
 from torchitl.functional._parzen import times_exp
@@ -133,14 +133,7 @@ def conditional_cs_divergence(
     p_x, p_u, p_y, p_v = aligned(dict(zip("xuyv", estimates, strict=True)), paired=False)
     check_same_count({"x": p_x, "y": p_y})
     check_same_count({"u": p_u, "v": p_v})
-    first, second = conditional_fields(p_x, p_y, p_u, p_v)
-    return p_x.result(_own_less_cross(first) + _own_less_cross(second))
-
-
-def _own_less_cross(at: ConditionalFields) -> Tensor:
-    """T(a, b; a, b) - T(a, b; c, d)."""
-    own, cross = at.own_joint.sub(at.own, alpha=2), at.other_joint - at.other - at.own
-    return own.logsumexp(-1) - cross.logsumexp(-1)
+    return p_x.result(conditional_divergence(p_x, p_y, p_u, p_v))
 
 
 def group_cs_divergence(x: Tensor, assignments: Tensor, sigma: Sigma) -> Tensor:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchitl._core.devices import can_read
 from torchitl._core.private import is_tracing
 from torchitl.kernels.engine import Operation
 from torchitl.kernels.interface import Backend, Result, Wanted
@@ -43,7 +44,8 @@ def _reference(shared: SharedWidth) -> Tensor:
     width, _, x, y, *_ = shared
     if x.requires_grad == y.requires_grad:
         return width
-    return width.where(shared.is_near(target_is_y=x.requires_grad), width.detach())
+    near = shared.is_near(target_is_y=x.requires_grad)
+    return width if can_read(near) and near.all() else width.where(near, width.detach())
 
 
 def _portable(shared: SharedWidth, wanted: Wanted, _: Backend) -> Result:

@@ -26,7 +26,7 @@ _MAX_SQUARINGS = 4  # each doubles the rounding error
 
 class _Pooled(NamedTuple):
     points: Array  # (B, N + M, d)
-    sigma: Array  # (B, 1)
+    sigma: Array  # (B, 1) or (B, d)
     weights: Array  # (B, N + M), summing to 1 in each set
     within: Array  # (B, 2): the factor of the sum within x, and of that within y
     first_of_y: int
@@ -34,12 +34,11 @@ class _Pooled(NamedTuple):
 
 
 def mmd(arguments: MMD, wanted: Wanted) -> Result | None:
-    """It declines a width per coordinate, gradients by weights, and sets that the series serves."""
+    """It declines gradients by weights, and sets that the series serves."""
     x, y, sigma, weights_x, weights_y, scales, unbiased = arguments
     batch, (count, dimensions), others = x.shape[:-2], x.shape[-2:], y.shape[-2]
     sets = math.prod(batch)
-    stretched = not isinstance(sigma, float) and sigma.shape[-1] > 1
-    if not sets or stretched or "weights_x" in wanted or "weights_y" in wanted:
+    if not sets or "weights_x" in wanted or "weights_y" in wanted:
         return None
     # The reference takes three sums for each scale, but the series makes them linear in time.
     if series_pays(
@@ -58,15 +57,18 @@ def mmd(arguments: MMD, wanted: Wanted) -> Result | None:
     job = _Pooled(np.ascontiguousarray(points), widths, weights, within, count, _ladder(scales))
     sums = np.zeros((sets, 2))
     first = np.zeros((sets, count + others, dimensions if wanted else 0), points.dtype)
+    by_coordinate = "sigma" in wanted and widths.shape[1] > 1
+    second = np.zeros((sets, count + others, dimensions * by_coordinate), points.dtype)
     extent = Extent(sets, count + others, count + others, dimensions, True)
-    schedule.sweep(_add_pooled_sums, extent, job, (sums, first))
+    schedule.sweep(_add_pooled_sums, extent, job, (sums, first, second))
     values = sums[:, 0] if unbiased else sums[:, 0] + (weights * weights).sum(1)
 
     def pullback(grad: Tensor) -> dict[str, Tensor]:
         factors = as_array(grad, (sets, 1)) / widths
         np.multiply(first, -factors.astype(first.dtype)[:, None], first)
         slopes = first.reshape(*batch, -1, dimensions)
-        by_sigma = (2 * factors * sums[:, 1:]).astype(first.dtype).reshape(*batch, 1, 1)
+        spread = second.sum(1, dtype=np.float64) if by_coordinate else sums[:, 1:]
+        by_sigma = (2 * factors * spread).astype(first.dtype).reshape(*batch, 1, -1)
         found = {"x": slopes[..., :count, :], "y": slopes[..., count:, :], "sigma": by_sigma}
         return {name: torch.from_numpy(found[name]) for name in wanted}
 
@@ -97,8 +99,8 @@ def _ladder(scales: tuple[float, ...]) -> tuple[Array, Array]:
     return np.array(table), np.array([*starts, len(rungs)])
 
 
-def _add_pooled_sums(job: _Pooled, size: int, tiles: Array, sums: Array, first: Array) -> None:
-    _add_sums(*job[:-1], *job.ladder, size, tiles, sums, first)
+def _add_pooled_sums(job: _Pooled, size: int, tiles: Array, *results: Array) -> None:
+    _add_sums(*job[:-1], *job.ladder, size, tiles, *results)
 
 
 @jit
@@ -114,27 +116,30 @@ def _add_sums(
     tiles: Array,
     sums: Array,
     first: Array,
+    second: Array,
 ) -> None:
     """With c a pair's coefficient and g the kernel's slope by -|t|², over all pairs i ≠ j:
 
     add `Σ c k` and `Σ c g |t|²` to `sums`, and each point's `Σ c g t` to `first`, if not empty.
+    Likewise the rows of `second` add up to `Σ c g t²`.
     """
     sets, count, dimensions = points.shape
-    lanes, slots = lanes_of(points), 1 + first.shape[2]
+    lanes, slots = lanes_of(points), 1 + first.shape[2] + second.shape[2]
+    stretched = sigma.shape[1] > 1
     strip = aligned_zeros((size // lanes, ROWS, lanes), points)
     mirror = packed_zeros(size, slots, lanes, points)
     rungs = ladder.astype(points.dtype)
     for s in range(sets):
         parts = split_scale(sigma, s, dimensions)
         packed, spoilt = pack_points(points, s, parts, lanes, points)
-        rate = parts[0, 1, 0]
+        rate = strips.rate_of(parts, stretched)
         columns = _column_coefficients(weights[s], within[s], first_of_y, lanes, points)
         totals = packed_zeros(count, slots, lanes, sigma)
         for tile in range(len(tiles)):
             start, end = columns_of(tiles, tile, size // lanes, packed)
             for i in rows_of(tiles, tile, size, count):
                 at = place_of(i, lanes, start, end, True)
-                strips.squared_distances(packed, packed, None, at, strip)
+                strips.scaled_distances(packed, packed, parts, stretched, at, strip)
                 strips.drop_absent(count, None, at, strip)
                 if at[0] == at[2]:
                     strips.drop_diagonal_and_below(at, strip)
@@ -148,8 +153,11 @@ def _add_sums(
                     sums[s, 1] += radial * rate
                 if slots > 1:
                     strips.add_moment(packed, packed, None, None, at, strip, totals, mirror, start)
+                if second.shape[2]:
+                    strips.add_moment(packed, packed, None, True, at, strip, totals, None, start)
             strips.flush(mirror, start, end, dimensions, totals)
-        add_unpacked(totals, 1, parts, 1, spoilt, s, first)
+        for power, moment in enumerate((first, second)):
+            add_unpacked(totals, 1 + power * dimensions, parts, 1 + power, spoilt, s, moment)
         sums[s, 0] += spoilt
         sums[s, 1] += spoilt
 

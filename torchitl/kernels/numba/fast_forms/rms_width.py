@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchitl._core.jit import jit_helper, jit_reordered, jit_subroutine
+from torchitl._core.jit import jit, jit_helper, jit_reordered, jit_subroutine
 from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba.arrays import Array, as_array
-from torchitl.kernels.numba.simd.lane_memory import aligned_zeros
+from torchitl.kernels.numba.simd.lane_math import exp2
+from torchitl.kernels.numba.simd.lane_memory import load_row, store
+from torchitl.kernels.numba.simd.lanes import FLOAT64_LANES
 from torchitl.kernels.operations.rms_width import (
     BULK,
     FAR,
@@ -23,7 +25,9 @@ from torchitl.kernels.operations.rms_width import (
 )
 
 _ROUNDS = REWEIGHTINGS + 1
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
+_LOG2_E = math.log2(math.e)
+_GOLDEN_STEP = np.uint64(2**32 * (5**0.5 - 1) / 2)
+_NARROW = 4  # in fewer dimensions, the innermost loops run over the samples
 
 
 def rms_width(samples: RmsWidth, wanted: Wanted) -> Result | None:
@@ -49,7 +53,10 @@ def widths_and_gradients(
     """Of (B, N, d) points under (B, N) weights. Without `gradient`, the second array is empty."""
     widths = np.empty(len(sets), sets.dtype)
     gradients = np.empty(sets.shape if gradient else (0, 0, 0), sets.dtype)
-    _fill_widths(sets, np.empty((0, 0)) if weights is None else weights, least, widths, gradients)
+    # In one piece and with whole rows of lanes. Smaller pieces would get fresh pages in each call.
+    work = np.empty((3, _ROUNDS, -(-sets.shape[1] // FLOAT64_LANES) * FLOAT64_LANES))
+    own = np.empty((0, 0)) if weights is None else weights
+    _fill_widths(sets, own, least, work, widths, gradients)
     return widths, gradients
 
 
@@ -64,130 +71,152 @@ def add_through_width(by_points: Array, by_width: Array, slopes: Array) -> None:
 
 
 @jit_reordered
-def _fill_widths(points: Array, own: Array, least: float, widths: Array, gradients: Array) -> None:
+def _fill_widths(
+    points: Array, own: Array, least: float, work: Array, widths: Array, gradients: Array
+) -> None:
     """For (B, N, d) points and (B, N) weights. `own` and `gradients` may be empty instead."""
     sets, count, dimensions = points.shape
-    weights, squares = np.empty((_ROUNDS, count)), np.empty((_ROUNDS, count))
-    means, variances = np.empty((_ROUNDS, dimensions)), np.empty(_ROUNDS)
+    weights, squares = work[0], work[1]
+    # The last mean is a sample. Measured from it, equal samples have a variance of exactly 0.
+    means, rates = np.empty((_ROUNDS + 1, dimensions)), np.empty(_ROUNDS)
     for s in range(sets):
-        x = points[s]
+        x, heaviest = points[s], 0
         for i in range(count):
             weights[0, i] = own[s, i] if len(own) else 1 / count
-        variance = _fill_round(x, weights[0], means[0], squares[0])
-        tied, removed = _remove_far_outliers(x, squares[0], weights[0], squares[1])
+        for i in range(count if len(own) else 0):
+            heaviest = i if own[s, i] > own[s, heaviest] else heaviest
+        _copy_row(x, heaviest, means[-1])
+        variance = _fill_round(x, weights[0], means[-1], means[0], squares[0])
+        _copy_row(x, _index_of_quantile(squares[0], weights[0], count, 0.5), means[-1])
+        _fill_squares(x, means[-1], squares[1])
+        tied, removed = _remove_far_outliers(squares[1], weights[0], count)
         if removed:
-            variance = _fill_round(x, weights[0], means[0], squares[0])
-        floor, rounds = variance * RELATIVE_FLOOR + 2 * least * least, 1 if tied else _ROUNDS
-        variances[0] = variance + floor
-        for r in range(1, rounds):
-            rate = -1 / (REACH * variances[r - 1])
-            for i in range(count):
-                weights[r, i] = weights[0, i] * math.exp(squares[r - 1, i] * rate)
-            variances[r] = _fill_round(x, weights[r], means[r], squares[r]) + floor
-        widths[s] = width = math.sqrt(variances[rounds - 1] / 2)
+            variance = _fill_round(x, weights[0], means[-1], means[0], squares[0])
+        floor = variance * RELATIVE_FLOOR + 2 * least * least
+        for r in range(1, _ROUNDS):
+            rates[r] = 0 if tied else -1 / (REACH * (variance + floor))
+            _reweigh(weights, squares, r, rates[r])
+            variance = _fill_round(x, weights[r], means[r - 1], means[r], squares[r])
+        widths[s] = width = math.sqrt((variance + floor) / 2)
         if len(gradients):
-            _fill_gradient(x, weights, squares, means, variances[:rounds], width, gradients[s])
+            _fill_gradient(x, work, means, rates, width, gradients[s])
+
+
+@jit  # `exp2` must not be reordered
+def _reweigh(weights: Array, squares: Array, r: int, rate: float) -> None:
+    for i in range(0, weights.shape[1], FLOAT64_LANES):
+        factors = exp2(load_row(squares, (r - 1, i)) * (rate * _LOG2_E))
+        store(weights, (r, i), load_row(weights, (0, i)) * factors)
 
 
 @jit_subroutine
-def _fill_round(x: Array, weights: Array, mean: Array, squares: Array) -> float:
+def _fill_round(x: Array, weights: Array, origin: Array, mean: Array, squares: Array) -> float:
     """Normalise the weights, fill their mean and the squares from it, and return the variance."""
-    total, heaviest = 0.0, 0
+    total = variance = 0.0
     for i in range(len(x)):
         total += weights[i]
-        heaviest = i if weights[i] > weights[heaviest] else heaviest
     for i in range(len(x)):
         weights[i] /= total
-    origin = _row(x, heaviest)
     _fill_offset_sum(x, weights, origin, mean)
     for k in range(len(mean)):
         mean[k] += origin[k]
     _fill_squares(x, mean, squares)
-    variance = 0.0
     for i in range(len(x)):
         variance += weights[i] * squares[i]
     return variance
 
 
 @jit_subroutine
-def _remove_far_outliers(
-    x: Array, from_mean: Array, weights: Array, squares: Array
-) -> tuple[bool, bool]:
+def _remove_far_outliers(squares: Array, weights: Array, count: int) -> tuple[bool, bool]:
     """See `inliers`. Return whether most samples are equal, and whether any was removed."""
-    _fill_squares(x, _row(x, _index_of_quantile(from_mean, weights, 0.5)), squares)
     ties = largest = near = 0.0
-    for i in range(len(x)):
+    for i in range(count):
         ties += weights[i] * (squares[i] == 0)
         largest = max(largest, squares[i] * (weights[i] > 0))
-    for i in range(len(x)):
+    for i in range(count):
         near += weights[i] * (FAR * FAR * squares[i] < largest)
     if ties > MOSTLY_TIED or not near >= BULK - LEVEL_MARGIN:
         return ties > MOSTLY_TIED, False
-    limit = FAR * FAR * squares[_index_of_quantile(squares, weights, BULK)]
-    for i in range(len(x)):
+    limit = FAR * FAR * squares[_index_of_quantile(squares, weights, count, BULK)]
+    for i in range(count):
         weights[i] *= squares[i] <= limit
     return False, True
 
 
 @jit_subroutine
-def _index_of_quantile(values: Array, weights: Array, level: float) -> int:
-    """By quickselect, whose guesses jump about so that no order of the values slows it."""
-    size, missing, place = len(values), level - LEVEL_MARGIN, 0.0
-    left = np.empty(size, np.uint64)
-    for i in range(size):
-        left[i] = i
-    while True:
-        place = (place + _GOLDEN_RATIO) % 1
-        guess = left[int(place * size)]
-        value, below, up_to, kept = values[guess], 0.0, 0.0, 0
+def _index_of_quantile(values: Array, weights: Array, count: int, level: float) -> int:
+    """By quickselect, whose guesses jump about so that no order of the values slows it.
+
+    Weighing a guess is vectorised, and moving values is not, so they move only after a few guesses.
+    """
+    left, shares, size, missing = values, weights, count, level - LEVEL_MARGIN
+    low, high, under_low, value = -1.0, math.inf, 0.0, math.nan
+    place, guesses, misses = np.uint64(0), 0, 0
+    while misses < 4 * size:  # by then each place has been tried, so there is NaN or inf
+        place, misses = (place + _GOLDEN_STEP) & np.uint64(2**32 - 1), misses + 1
+        guess = left[place * np.uint64(size) >> np.uint64(32)]
+        if not low < guess < high:
+            continue
+        value, below, up_to, guesses, misses = guess, 0.0, 0.0, guesses + 1, 0
         for i in range(size):
-            below += weights[left[i]] * (values[left[i]] < value)
-            up_to += weights[left[i]] * (values[left[i]] <= value)
-        side = -1 if below >= missing else 1 if up_to < missing else 0
-        for i in range(size):
-            left[kept] = left[i]
-            kept += side * (values[left[i]] - value) > 0
-        if not kept:  # it is found, or there is NaN
-            return np.int64(guess)  # type: ignore[return-value]
-        size, missing = kept, missing - up_to * (side > 0)
+            below += shares[i] * (left[i] < value)
+            up_to += shares[i] * (left[i] <= value)
+        if below >= missing:
+            high = value
+        elif up_to < missing:
+            low, under_low = value, up_to
+        else:
+            missing -= below
+            break
+        if guesses % 4 == 0 and size > 256:
+            moved, kept = np.empty((2, size + 1)), 0
+            for i in range(size):
+                moved[0, np.uint64(kept)], moved[1, np.uint64(kept)] = left[i], shares[i]
+                kept += (low < left[i]) & (left[i] < high)
+            left, shares, size = moved[0], moved[1], kept
+            missing, under_low = missing - under_low, 0.0
+    found = 0
+    for i in range(count):  # equal values count in their order, as rounding may tie an outlier
+        if values[i] == value and missing > 0:
+            found, missing = i, missing - weights[i]
+    return found
 
 
 @jit_helper
-def _row(x: Array, i: int) -> Array:
-    row = np.empty(x.shape[1])
+def _copy_row(x: Array, i: int, row: Array) -> None:
     for k in range(len(row)):
         row[k] = x[i, k]
-    return row
 
 
 @jit_subroutine
 def _fill_squares(x: Array, origin: Array, squares: Array) -> None:
-    for i in range(len(x)):
+    count, dimensions = x.shape
+    for k in range(dimensions if dimensions < _NARROW else 0):
+        centre = origin[k]
+        for i in range(count):
+            squares[i] = (squares[i] if k else 0.0) + (x[i, k] - centre) * (x[i, k] - centre)
+    for i in range(0 if dimensions < _NARROW else count):
         square = 0.0
-        for k in range(len(origin)):
+        for k in range(dimensions):
             square += (x[i, k] - origin[k]) * (x[i, k] - origin[k])
         squares[i] = square
 
 
 @jit_subroutine
 def _fill_gradient(
-    x: Array,
-    weights: Array,
-    squares: Array,
-    means: Array,
-    variances: Array,
-    width: float,
-    gradient: Array,
+    x: Array, work: Array, means: Array, rates: Array, width: float, gradient: Array
 ) -> None:
     """The rounds in reverse. `by_name` is the width's derivative by that quantity."""
     count, dimensions = x.shape
-    last = len(variances) - 1
-    by_squares = aligned_zeros((last + 1, count), means)
-    by_means = aligned_zeros((last + 1, dimensions), means)
+    weights, squares, by_squares = work[0], work[1], work[2]
+    by_means = np.zeros((_ROUNDS, dimensions))
+    for r in range(_ROUNDS):
+        for i in range(count):
+            by_squares[r, i] = 0
     by_variance = by_floor = 1 / (4 * width)
-    for r in range(last, -1, -1):
+    for r in range(REWEIGHTINGS, -1, -1):
         # A variance is least at its own mean, so a mean acts only through the next weights.
-        if r < last:
+        if r < REWEIGHTINGS:
             _fill_offset_sum(x, by_squares[r], means[r], by_means[r])
             for k in range(dimensions):
                 by_means[r, k] *= -2
@@ -197,33 +226,59 @@ def _fill_gradient(
             by_squares[r, i] += by_variance * weights[r, i]
         if r:
             mean_square = by_earlier = 0.0
+            by_weights, rate = by_squares[r - 1], rates[r]
+            if r < REWEIGHTINGS:
+                _add_projections(x, means[r], by_means[r], by_weights)
             for i in range(count):
                 mean_square += weights[r, i] * squares[r, i]
             for i in range(count):
-                by_weight = by_variance * (squares[r, i] - mean_square)
-                for k in range(dimensions if r < last else 0):
-                    by_weight += by_means[r, k] * (x[i, k] - means[r, k])
-                by_squares[r - 1, i] = -weights[r, i] * by_weight / (REACH * variances[r - 1])
-                by_earlier -= by_squares[r - 1, i] * squares[r - 1, i]
-            by_variance = by_earlier / variances[r - 1]
+                by_weight = by_weights[i] + by_variance * (squares[r, i] - mean_square)
+                by_weights[i] = by_square = weights[r, i] * by_weight * rate
+                by_earlier += by_square * squares[r - 1, i]
+            by_variance = by_earlier * REACH * rate
             by_floor += by_variance
-    for i in range(count):
-        for k in range(dimensions if last else 0):
-            total = 0.0
-            for r in range(_ROUNDS):  # a constant number, so that the loop over k is vectorised
-                total += 2 * by_squares[r, i] * (x[i, k] - means[r, k])
-                total += weights[r, i] * by_means[r, k]
-            gradient[i, k] = total
-        for k in range(0 if last else dimensions):
-            gradient[i, k] = 2 * by_squares[0, i] * (x[i, k] - means[0, k])
+    for k in range(dimensions if dimensions < _NARROW else 0):
+        for i in range(count):
+            gradient[i, k] = _by_point(x[i, k], i, k, weights, means, by_squares, by_means)
+    for i in range(0 if dimensions < _NARROW else count):
+        for k in range(dimensions):
+            gradient[i, k] = _by_point(x[i, k], i, k, weights, means, by_squares, by_means)
+
+
+@jit_helper
+def _by_point(
+    value: float, i: int, k: int, weights: Array, means: Array, by_squares: Array, by_means: Array
+) -> float:
+    total = 0.0
+    for r in range(_ROUNDS):
+        total += 2 * by_squares[r, i] * (value - means[r, k]) + weights[r, i] * by_means[r, k]
+    return total
 
 
 @jit_subroutine
-def _fill_offset_sum(x: Array, weights: Array, origin: Array, total: Array) -> None:
+def _add_projections(x: Array, origin: Array, direction: Array, totals: Array) -> None:
+    """`direction · (x_i - origin)`."""
+    count, dimensions = x.shape
+    for k in range(dimensions if dimensions < _NARROW else 0):
+        for i in range(count):
+            totals[i] += direction[k] * (x[i, k] - origin[k])
+    for i in range(0 if dimensions < _NARROW else count):
+        total = 0.0
+        for k in range(dimensions):
+            total += direction[k] * (x[i, k] - origin[k])
+        totals[i] += total
+
+
+@jit_subroutine
+def _fill_offset_sum(x: Array, weights: Array, origin: Array, totals: Array) -> None:
     """`Σ weights_i (x_i - origin)`."""
-    for k in range(len(total)):
-        total[k] = 0
-    for i in range(len(x)):
+    count, dimensions = x.shape
+    for k in range(dimensions):
+        total = 0.0
+        for i in range(count if dimensions < _NARROW else 0):
+            total += weights[i] * (x[i, k] - origin[k])
+        totals[k] = total
+    for i in range(0 if dimensions < _NARROW else count):
         weight = weights[i]
-        for k in range(len(total)):
-            total[k] += weight * (x[i, k] - origin[k])
+        for k in range(dimensions):
+            totals[k] += weight * (x[i, k] - origin[k])
