@@ -183,6 +183,16 @@ def test_the_default_width(monkeypatch, shape, weighted, tied, backend):
     assert_near(found["x"], gradients["x"], 1e-10)
 
 
+def test_a_huge_outlier_does_not_make_a_smaller_one_typical():
+    x = torch.randn(64, 1)
+    x[:4, 0] = torch.tensor([1e9, 1e6, 1e3, 1e30])
+    assert_near(
+        rule.rms_width(x.to(DEVICE), None),
+        rule.rms_width(x[4:].to(DEVICE), None).cpu().double(),
+        1e-5,
+    )
+
+
 @pytest.mark.usefixtures("by_products")
 def test_products_at_the_edge_of_their_range():
     """Points on a line, as far out as products are trusted, give the largest products."""

@@ -135,8 +135,11 @@ def _find_inliers(
     every = tl.arange(0, BLOCK)
     own = _own_weights(weights, every, count)
     squares = _squared_distances(points, mean, kept, count, dimensions, BLOCK, ROWS, CHUNK)
-    at_median = (squares == _quantile(squares, own, _MEDIAN)) & (own > 0)
-    typical = tl.min(tl.where(at_median, every, count - 1))
+    median = _quantile(squares, own, _MEDIAN)
+    # Beside a huge outlier all distances round to one, a smaller outlier's too. So count ties.
+    ties = tl.where(squares == median, own, 0.0)
+    through = tl.sum(tl.where(squares < median, own, 0.0)) + tl.cumsum(ties)
+    typical = tl.min(tl.where((ties > 0) & (through >= _MEDIAN), every, count - 1))
     tl.debug_barrier()
 
     centre = points + typical * dimensions
