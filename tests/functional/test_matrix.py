@@ -1,10 +1,12 @@
 """What is particular to the matrix measures: spectra with ties and zeros, and users' matrices."""
 
+import functools
 import math
 
 import pytest
 import torch
 
+import torchitl
 from tests import dense
 from tests.contract.checks import assert_near, value_and_gradients
 from torchitl import functional as F
@@ -204,3 +206,30 @@ def test_a_float32_product_may_be_passed_as_float64():
     x = torch.randn(256, 12).relu() @ torch.randn(12, 64)
     exact = F.gram_entropy(x.double() @ x.double().T, alpha=1.01)
     assert F.gram_entropy((x @ x.T).double(), alpha=1.01) == pytest.approx(exact.item(), rel=1e-4)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dimensions", [4, 16, 64])
+def test_float32_is_exact_near_the_identity(dimensions):
+    """Entries of very different sizes, on which a solver fails if the diagonal is shifted to 0."""
+    for width in torch.linspace(0.05, 0.3, 20).tolist():
+        x, options = torch.randn(64, dimensions), {"sigma": width * dimensions**0.5, "alpha": 1.01}
+        _, gradients = value_and_gradients(F.matrix_entropy, {"x": x} | options)
+        _, slopes = value_and_gradients(dense.matrix_entropy, {"x": x.double()} | options)
+        assert_near(gradients["x"], slopes["x"], 1e-5, 1e-12)
+
+
+@pytest.mark.parametrize("measure", [F.cka, functools.partial(F.matrix_joint_entropy, alpha=1)])
+@pytest.mark.parametrize(("dimensions", "outlier"), [(3, 0), (20, 0), (20, 1e7)])
+@pytest.mark.parametrize("per_coordinate", [False, True])
+def test_whole_matrices_agree_with_plain_torch(measure, dimensions, outlier, per_coordinate):
+    x, y = 1e4 + torch.randn(2, 3, 30, dimensions, dtype=torch.float64)
+    x[1, :2] += outlier
+    sigma = 2 + torch.rand(dimensions if per_coordinate else (), dtype=torch.float64)
+    arguments = {"x": x, "y": y, "sigma": sigma}
+    value, gradients = value_and_gradients(measure, arguments)
+    with torchitl.use_backend("torch"):
+        expected, slopes = value_and_gradients(measure, arguments)
+    assert_near(value, expected, 1e-10)
+    for name in arguments:
+        assert_near(gradients[name], slopes[name], 1e-10)

@@ -105,6 +105,27 @@ def test_collapse_scores_far_below_healthy_features(alpha):
     assert not torch.autograd.grad(rank(zeros), zeros)[0].any()
 
 
+@pytest.mark.parametrize("noise", [1e-5, 1e-4])
+def test_nearly_collapsed_features_have_an_exact_gradient(noise):
+    x = torch.randn(256, 4) @ torch.randn(4, 300) + noise * torch.randn(256, 300)
+    exact = x.double().requires_grad_()
+    spectrum = torch.linalg.svdvals(exact) ** 2
+    torch.special.entr(spectrum / spectrum.sum()).sum().exp().backward()
+    effective_rank(x.requires_grad_()).backward()
+    assert (x.grad - exact.grad).norm() < 1e-5 * exact.grad.norm()
+
+
+@pytest.mark.parametrize("unbiased", [False, True])
+@pytest.mark.parametrize("unit", [1e-30, 1, 1e30])
+def test_linear_cka_has_the_gradient_of_float64(unbiased, unit):
+    single = [(unit * (50 + each)).float().requires_grad_() for each in related(2, 20, 40)]
+    double = [each.detach().double().requires_grad_() for each in single]
+    for pair in (single, double):
+        cka(*pair, unbiased=unbiased).sum().backward()
+    for found, expected in zip(single, double, strict=True):
+        assert (found.grad - expected.grad).norm() < 1e-5 * expected.grad.norm()
+
+
 def test_a_weight_counts_as_copies():
     x, y = related(9, 12)
     counts = torch.arange(9) % 3

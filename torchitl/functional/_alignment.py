@@ -1,24 +1,60 @@
 """Centred kernel alignment from its three HSIC values, and those values for the linear kernel."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchitl._core.devices import products_are_rounded, widest_float, without_autocast
+from torchitl._core.order import robust_centre
+from torchitl.kernels.engine import Operation
 from torchitl.kernels.means import weighted_mean
-from torchitl.kernels.operations.hsic import coefficients, weighted_unbiased
+from torchitl.kernels.operations.hsic import (
+    CKA,
+    HSIC,
+    LEAST_HSIC,
+    coefficients,
+    independence_criterion,
+    weighted_unbiased,
+)
 from torchitl.kernels.operations.inner_products import inner_products
 
-# A variable's HSIC with itself is a difference of terms of about 1. Below this it is rounding.
-_LEAST_HSIC = {torch.float32: 1e-6, torch.float64: 1e-13}
-
 _PAIRS = ((0, 1), (0, 0), (1, 1))
+
+
+def _reference(cka: CKA) -> Tensor:
+    # The first three take differences of nearly equal terms, and then divide by one.
+    wide = (
+        cka.sigma is not None or cka.unbiased or cka.weights is not None or products_are_rounded()
+    )
+    dtype = widest_float(cka.x.device) if wide else cka.x.dtype
+    given: list[Any] = [each.to(dtype) if isinstance(each, Tensor) else each for each in cka]
+    points, widths, (weights, unbiased) = given[:2], given[2:4], given[4:]
+    if cka.sigma is None:
+        with without_autocast(points[0]):
+            centred = [_centred(each, weights) for each in points]
+            return linear_alignment(centred, weights, unbiased=unbiased).to(cka.x.dtype)
+
+    def hsic(i: int, j: int) -> Tensor:
+        arguments = HSIC(points[i], points[j], widths[i], widths[j], weights, unbiased)
+        return independence_criterion(arguments)
+
+    return alignment(hsic).to(cka.x.dtype)
+
+
+kernel_alignment = Operation(
+    CKA,
+    reference=_reference,
+    result=lambda cka: cka.x.new_empty(cka.x.shape[:-2]),
+    per_set=lambda cka: True,
+)
 
 
 def alignment(hsic: Callable[[int, int], Tensor]) -> Tensor:
     """From the HSIC of variables 0 and 1, and of each with itself. It is 0 if one is constant."""
     cross, of_x, of_y = (hsic(*pair) for pair in _PAIRS)
-    is_constant = torch.minimum(of_x, of_y) <= _LEAST_HSIC[cross.dtype]
+    is_constant = torch.minimum(of_x, of_y) <= LEAST_HSIC[cross.dtype]
     cosine = cross * (of_x * of_y).masked_fill(is_constant, 1).rsqrt() * ~is_constant
     return cosine.clamp(-1, 1)  # rounding past 1 would make its angle NaN
 
@@ -88,6 +124,14 @@ def _row_sums(x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
     if x.shape[-2] ** 2 < x.shape[-1] * y.shape[-1]:
         return ((x @ x.mT) * (y @ y.mT) * weights[..., None, :]).sum(-1)
     return (x @ (x.mT * weights[..., None, :] @ y) * y).sum(-1)
+
+
+def _centred(points: Tensor, weights: Tensor | None) -> Tensor:
+    """A median goes first, which leaves a constant feature at exactly 0."""
+    points = points - robust_centre(points)
+    if weights is None:
+        return points - points.mean(-2, keepdim=True)
+    return points - weights[..., None, :] @ points
 
 
 def _with_unit_variance(centred: Tensor, weights: Tensor | None) -> Tensor:

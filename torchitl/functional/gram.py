@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchitl._core.devices import can_read, widest_float
+from torchitl._core.devices import can_read, numpy_view, widest_float
 from torchitl._core.inputs import (
     as_alpha,
     batch_shape,
@@ -15,8 +16,7 @@ from torchitl._core.inputs import (
     check_tensor,
     result_dtype,
 )
-from torchitl.functional._matrix_autograd import check_matrix_size, spectral_entropy
-from torchitl.functional._spectrum import Precision
+from torchitl.kernels.operations.spectral_entropy import check_matrix_size, spectral_entropy
 
 
 def gram_entropy(gram: Tensor, *, alpha: float) -> Tensor:
@@ -36,7 +36,7 @@ def gram_entropy(gram: Tensor, *, alpha: float) -> Tensor:
         >>> gram_entropy(torch.eye(4), alpha=1.01)
         tensor(1.3863)
     """
-    return _entropy(_checked({"gram": gram}), as_alpha(alpha)).to(result_dtype(gram))
+    return _combined(_checked({"gram": gram}), as_alpha(alpha))
 
 
 def gram_joint_entropy(grams: Sequence[Tensor], *, alpha: float) -> Tensor:
@@ -48,7 +48,7 @@ def gram_joint_entropy(grams: Sequence[Tensor], *, alpha: float) -> Tensor:
         >>> gram_joint_entropy([torch.eye(4), torch.ones(4, 4)], alpha=2)
         tensor(1.3863)
     """
-    return _entropy(_checked_list(grams), as_alpha(alpha)).to(result_dtype(*grams))
+    return _combined(_checked_list(grams), as_alpha(alpha))
 
 
 def gram_conditional_entropy(gram_x: Tensor, gram_y: Tensor, *, alpha: float) -> Tensor:
@@ -61,7 +61,7 @@ def gram_conditional_entropy(gram_x: Tensor, gram_y: Tensor, *, alpha: float) ->
         tensor(1.3863)
     """
     grams, alpha = _checked({"gram_x": gram_x, "gram_y": gram_y}), as_alpha(alpha)
-    return (_entropy(grams, alpha) - _entropy(grams[1:], alpha)).to(result_dtype(*grams))
+    return _combined(grams, alpha, less=[1])
 
 
 def gram_mutual_information(gram_x: Tensor, gram_y: Tensor, *, alpha: float) -> Tensor:
@@ -90,30 +90,35 @@ def gram_total_correlation(grams: Sequence[Tensor], *, alpha: float) -> Tensor:
 
 
 def _total_correlation(grams: list[Tensor], alpha: float) -> Tensor:
-    value = -_entropy(grams, alpha)
-    for gram in grams:
-        value = value + _entropy([gram], alpha)
-    return value.to(result_dtype(*grams))
+    return 0 - _combined(grams, alpha, less=range(len(grams)))  # a plain minus could give -0
 
 
-def _entropy(grams: list[Tensor], alpha: float) -> Tensor:
-    """Of the matrices' elementwise product."""
+def _combined(grams: list[Tensor], alpha: float, less: Sequence[int] = ()) -> Tensor:
+    """The entropy of the matrices' elementwise product, less the entropies of some of them."""
     result = result_dtype(*grams)
     dtype = result if alpha == 2 else widest_float(grams[0].device)
     if alpha != 2:
         check_matrix_size(
             torch.broadcast_shapes(*(gram.shape[:-2] for gram in grams)), grams[0].shape[-1]
         )
-    matrix = _unit_scaled(grams[0].to(dtype))
-    for gram in grams[1:]:
-        matrix = matrix * _unit_scaled(gram.to(dtype))
-    if alpha == 2:
-        return 2 * matrix.diagonal(0, -2, -1).sum(-1).log() - (matrix * matrix).sum((-2, -1)).log()
-    entries = dtype
-    for gram in grams:
-        if gram.is_floating_point() and torch.finfo(gram.dtype).eps > torch.finfo(entries).eps:
-            entries = gram.dtype
-    return spectral_entropy(matrix, alpha, Precision(entries, result))
+    scaled = [_unit_scaled(gram.to(dtype)) for gram in grams]
+
+    def entropy(indices: Sequence[int]) -> Tensor:
+        matrix, entries = scaled[indices[0]], dtype
+        for index in indices[1:]:
+            matrix = matrix * scaled[index]
+        if alpha == 2:
+            trace = matrix.diagonal(0, -2, -1).sum(-1)
+            return 2 * trace.log() - (matrix * matrix).sum((-2, -1)).log()
+        for own in [grams[index].dtype for index in indices]:
+            if own.is_floating_point and torch.finfo(own).eps > torch.finfo(entries).eps:
+                entries = own
+        return spectral_entropy(matrix, alpha, entries, result)
+
+    value = entropy(range(len(grams)))
+    for index in less:
+        value = value - entropy([index])
+    return value.to(result)
 
 
 def _unit_scaled(gram: Tensor) -> Tensor:
@@ -137,16 +142,18 @@ def _checked(grams: dict[str, Tensor]) -> list[Tensor]:
                 f"got {tuple(gram.shape)}"
             )
         if can_read(gram):
-            _check_values(name, gram.detach())
+            _check_values(name, gram.detach().to(result_dtype(gram)))
     batch_shape({name: gram.shape[:-2] for name, gram in grams.items()})
     return list(grams.values())
 
 
 def _check_values(name: str, gram: Tensor) -> None:
     """Catch a matrix of distances, or the kernel between two different sets."""
-    largest = gram.diagonal(0, -2, -1).double().amax(-1)
+    entries = numpy_view(gram)
+    largest = entries.diagonal(0, -2, -1).max(-1)
     if (largest <= 0).any():
         raise ValueError(f"{name} must have a positive diagonal, got at most {largest.min():g}")
-    skew = (gram[..., :8, :].double() - gram.mT[..., :8, :].double()).abs().amax((-2, -1))
+    with np.errstate(all="ignore"):  # inf must reach the result in silence
+        skew = abs(entries[..., :8, :] - entries.mT[..., :8, :]).max((-2, -1))
     if (skew > 0.02 * largest).any():  # more than bfloat16's rounding
         raise ValueError(f"{name} must be symmetric, got entries that differ by {skew.max():g}")

@@ -8,13 +8,12 @@ from torch import Tensor
 from torchitl._core.inputs import as_alpha, as_points, check_list
 from torchitl.functional._estimates import one_set, takes_own_width
 from torchitl.functional._joint import aligned, joint, two_variables
-from torchitl.functional._matrix_autograd import check_matrix_size, spectral_entropy
 from torchitl.functional._parzen import Parzen
 from torchitl.functional._sigma import Sigma
-from torchitl.functional._spectrum import Precision
 from torchitl.kernels import log_mean_kernel_near_one
-from torchitl.kernels.operations.gram import gram_matrix, log_trace_of_power
+from torchitl.kernels.operations.gram import Gram, gram_matrix, log_trace_of_power
 from torchitl.kernels.operations.measures import entropy_at_own_width
+from torchitl.kernels.operations.spectral_entropy import check_matrix_size, spectral_entropy
 
 _WHOLE_ORDERS = (3, 4, 5, 6, 7, 8)  # up to four products, which cost less than eigenvalues
 
@@ -158,8 +157,8 @@ def _entropies(
         return [-log_mean_kernel_near_one(p.points, p.sigma / 2) for p in joints]
     first = variables[0]
     check_matrix_size(first.points.shape[:-2], first.points.shape[-2])
-    grams = [gram_matrix(p.points, p.sigma, p.dtype) for p in variables]
-    precision, entropies = Precision(grams[0].dtype, first.dtype), []
+    grams = [gram_matrix(Gram(p.points, p.sigma, p.dtype)) for p in variables]
+    entropies = []
     for subset in subsets:
         matrix = grams[subset[0]]
         for index in subset[1:]:
@@ -167,5 +166,7 @@ def _entropies(
         if alpha in _WHOLE_ORDERS and matrix.dtype == torch.float64:
             entropies.append(log_trace_of_power(matrix, int(alpha)) / (1 - alpha))
         else:
-            entropies.append(spectral_entropy(matrix, alpha, precision))
+            entropies.append(
+                spectral_entropy(matrix, alpha, matrix.dtype, first.dtype, gaussian=True)
+            )
     return entropies

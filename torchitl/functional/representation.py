@@ -2,18 +2,16 @@
 
 from torch import Tensor
 
-from torchitl._core.devices import products_are_rounded, widest_float, without_autocast
+from torchitl._core.devices import can_read, widest_float
 from torchitl._core.inputs import as_alpha, as_points, batch_shape, check_flag, result_dtype
-from torchitl._core.order import robust_centre
 from torchitl._core.weights import as_weights
-from torchitl.functional._alignment import alignment, largest_magnitude, linear_alignment
+from torchitl.functional._alignment import kernel_alignment, largest_magnitude
 from torchitl.functional._joint import two_variables
-from torchitl.functional._matrix_autograd import check_matrix_size, spectral_entropy
 from torchitl.functional._sigma import Sigma
-from torchitl.functional._spectrum import Precision
 from torchitl.functional.statistics import weights_of_enough
-from torchitl.kernels.operations.hsic import HSIC, independence_criterion
+from torchitl.kernels.operations.hsic import CKA
 from torchitl.kernels.operations.inner_products import inner_products
+from torchitl.kernels.operations.spectral_entropy import check_matrix_size, spectral_entropy
 
 
 def cka(
@@ -51,21 +49,12 @@ def cka(
     check_flag("unbiased", unbiased)
     if sigma is None and sigma_y is not None:
         raise ValueError(f"the linear kernel has no width, but got sigma_y={sigma_y!r} alone")
-    pair = two_variables(x, y, 1.0 if sigma is None else sigma, sigma_y, weights)
-    if sigma is not None or unbiased or weights is not None or products_are_rounded():
-        # The first three take differences of nearly equal terms, and then divide by one.
-        pair = [each.worked_in(widest_float(x.device)) for each in pair]
-    weights = weights_of_enough(pair[0], "x", least=4) if unbiased else pair[0].weights
-    if sigma is None:
-        with without_autocast(pair[0].points):
-            centred = [_centred(each.points, weights) for each in pair]
-            return pair[0].result(linear_alignment(centred, weights, unbiased=unbiased))
-
-    def hsic(i: int, j: int) -> Tensor:
-        p, q = pair[i], pair[j]
-        return independence_criterion(HSIC(p.points, q.points, p.sigma, q.sigma, weights, unbiased))
-
-    return pair[0].result(alignment(hsic))
+    p, q = two_variables(x, y, 1.0 if sigma is None else sigma, sigma_y, weights)
+    weights = weights_of_enough(p, "x", least=4) if unbiased else p.weights
+    width, width_y = (None, None) if sigma is None else (p.sigma, q.sigma)
+    # Under the linear kernel, only the CPU has a quicker way than the reference.
+    compute = kernel_alignment if sigma is not None or can_read(x) else kernel_alignment.reference
+    return p.result(compute(CKA(p.points, q.points, width, width_y, weights, unbiased)))
 
 
 def effective_rank(x: Tensor, *, alpha: float = 1.0, weights: Tensor | None = None) -> Tensor:
@@ -109,13 +98,5 @@ def effective_rank(x: Tensor, *, alpha: float = 1.0, weights: Tensor | None = No
     if alpha == 2:
         rank = 1 / matrix.square().sum((-2, -1))
     else:
-        rank = spectral_entropy(matrix, alpha, Precision(matrix.dtype, result)).exp()
+        rank = spectral_entropy(matrix, alpha, matrix.dtype, result).exp()
     return rank.masked_fill(is_zero, 0).to(result)
-
-
-def _centred(points: Tensor, weights: Tensor | None) -> Tensor:
-    """A median goes first, which leaves a constant feature at exactly 0."""
-    points = points - robust_centre(points)
-    if weights is None:
-        return points - points.mean(-2, keepdim=True)
-    return points - weights[..., None, :] @ points

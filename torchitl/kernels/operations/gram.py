@@ -17,7 +17,7 @@ from torchitl.kernels.pairs import Width
 from torchitl.kernels.torch.tiled import row_tiles
 
 # The matrix product is off by 1e-16 |z|², which is kept below the result's own rounding.
-_MAX_NORM_FOR_PRODUCT = {torch.float32: 1e5, torch.float64: 1e3}
+MAX_NORM_FOR_PRODUCT = {torch.float32: 1e5, torch.float64: 1e3}
 _MAX_DIFFERENCES = 2**22
 
 
@@ -33,8 +33,16 @@ _pair_exponents = Operation(
 )
 
 
-def gram_matrix(x: Tensor, sigma: Width, result: torch.dtype) -> Tensor:
+class Gram(NamedTuple):
     """`exp(-|x_i - x_j|² / 2σ²)`, (..., N, N), in float64 where the device has it."""
+
+    x: Tensor
+    sigma: Width
+    result: torch.dtype  # of the measure that it is for
+
+
+def _gram(arguments: Gram) -> Tensor:
+    x, sigma, result = arguments
     wide = x.to(widest_float(x.device))
     sigma = sigma.to(wide.dtype) if isinstance(sigma, Tensor) else sigma
     if (found := _pair_exponents(Exponents(wide, sigma), optional=True)) is not None:
@@ -50,7 +58,7 @@ def gram_matrix(x: Tensor, sigma: Width, result: torch.dtype) -> Tensor:
     exponents = torch.cat([2 * z, -norms, ones], -1) @ torch.cat([z, ones, -norms], -1).mT
     exponents.diagonal(0, -2, -1).zero_()  # its rounding would swamp a tiny gradient
     # Rows that are too far out for the product, in any set, are replaced by their differences.
-    far = ~(norms <= _MAX_NORM_FOR_PRODUCT[result]).reshape(-1, x.shape[-2]).all(0)
+    far = ~(norms <= MAX_NORM_FOR_PRODUCT[result]).reshape(-1, x.shape[-2]).all(0)
     if far.any():
         rows = far.nonzero()[:, 0]
         # Recomputed in the backward pass, so that only one run's differences exist at a time.
@@ -64,6 +72,15 @@ def gram_matrix(x: Tensor, sigma: Width, result: torch.dtype) -> Tensor:
         )
         exponents = exponents.index_copy(-2, rows, exact).index_copy(-1, rows, exact.mT)
     return exponents.exp2_()
+
+
+gram_matrix = Operation(
+    Gram,
+    reference=_gram,
+    result=lambda gram: gram.x.new_empty(
+        (*gram.x.shape[:-1], gram.x.shape[-2]), dtype=widest_float(gram.x.device)
+    ),
+)
 
 
 def _runs(whole: Exponents) -> list[Run]:

@@ -10,6 +10,7 @@ The unbiased form takes them over quadruples of distinct indices only.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchitl._core.devices import widest_float
@@ -17,6 +18,9 @@ from torchitl.kernels.engine import Operation
 from torchitl.kernels.operations.shared import concatenated
 from torchitl.kernels.operations.sums import log_kernel_field, log_mean_kernel
 from torchitl.kernels.pairs import Width
+
+# A variable's HSIC with itself is a difference of terms of about 1. Below this it is rounding.
+LEAST_HSIC = {torch.float32: 1e-6, torch.float64: 1e-13}
 
 
 class HSIC(NamedTuple):
@@ -26,6 +30,17 @@ class HSIC(NamedTuple):
     y: Tensor
     sigma: Width
     sigma_y: Width
+    weights: Tensor | None
+    unbiased: bool
+
+
+class CKA(NamedTuple):
+    """The cosine that three HSIC values make. Without widths, the kernels are linear."""
+
+    x: Tensor
+    y: Tensor
+    sigma: Width | None
+    sigma_y: Width | None
     weights: Tensor | None
     unbiased: bool
 

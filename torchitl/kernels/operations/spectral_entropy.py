@@ -8,9 +8,9 @@ from torch import Tensor
 
 from torchitl._core.devices import without_autocast
 from torchitl._core.inputs import exceeds
-from torchitl.functional._spectrum import Precision, Spectrum
 from torchitl.kernels.engine import Operation
 from torchitl.kernels.interface import Backend, Result, Wanted
+from torchitl.kernels.spectrum import Spectrum
 
 MAX_MATRIX_ELEMENTS = 2**26
 
@@ -24,30 +24,38 @@ def check_matrix_size(batch: torch.Size, count: int) -> None:
         )
 
 
-def spectral_entropy(matrix: Tensor, alpha: float, precision: Precision) -> Tensor:
+def spectral_entropy(
+    matrix: Tensor, alpha: float, entries: torch.dtype, result: torch.dtype, gaussian: bool = False
+) -> Tensor:
     """Of the eigenvalues of a symmetric (..., N, N) matrix over its trace."""
-    return _entropy(SpectralEntropy(matrix, alpha, *precision))
+    return _entropy(SpectralEntropy(matrix, alpha, entries, result, gaussian))
 
 
 class SpectralEntropy(NamedTuple):
     matrix: Tensor
     alpha: float
-    entries: torch.dtype  # as in `Precision`
+    entries: torch.dtype  # in which the matrix was computed
     result: torch.dtype
+    gaussian: bool  # whether it is known to be a Gaussian kernel's
 
 
 def _with_pullback(arguments: SpectralEntropy, wanted: Wanted, backend: Backend) -> Result:
-    matrix, alpha, entries, result = arguments
-    spectrum = Spectrum.of(matrix, alpha, Precision(entries, result), vectors=bool(wanted))
+    matrix, alpha, entries, _, _ = arguments
+    spectrum = Spectrum.of(matrix, alpha, entries, vectors=bool(wanted))
     entropy = spectrum.entropy()
     if not wanted:
         return entropy, None
     slopes = spectrum.slopes(entropy)
-    return entropy, lambda grad: {"matrix": _gradient(spectrum.vectors, slopes * grad[..., None])}
+    return entropy, lambda grad: {
+        "matrix": from_eigenvectors(spectrum.vectors, slopes * grad[..., None])
+    }
 
 
-def _gradient(vectors: Tensor, slopes: Tensor) -> Tensor:
-    """By the matrix. What the slopes share is a multiple of the identity, and needs no rounding."""
+def from_eigenvectors(vectors: Tensor, slopes: Tensor) -> Tensor:
+    """The gradient by the matrix. The vectors may be those of the largest eigenvalues only.
+
+    What the slopes share is a multiple of the identity, and needs no rounding.
+    """
     rank = vectors.shape[-1]
     common = slopes.narrow(-1, rank // 2 if rank == slopes.shape[-1] else 0, 1)
     with without_autocast(vectors):
@@ -62,8 +70,8 @@ def _second_order_entropy(arguments: SpectralEntropy) -> Tensor:
 
     Differentiating the eigenvectors instead would divide by the gaps between eigenvalues.
     """
-    matrix, alpha, entries, _ = arguments
-    spectrum = Spectrum.of(matrix, alpha, Precision(entries, result=torch.float64))
+    matrix, alpha, entries, _, _ = arguments
+    spectrum = Spectrum.of(matrix, alpha, entries)
     entropy = spectrum.entropy()
     step = matrix - matrix.detach()
     step = spectrum.vectors.mT @ ((step + step.mT) / 2) @ spectrum.vectors
@@ -81,5 +89,4 @@ _entropy = Operation(
     result=lambda arguments: arguments.matrix.new_empty(arguments.matrix.shape[:-2]),
     portable=_with_pullback,
     per_set=lambda arguments: True,
-    backend="torch",
 )

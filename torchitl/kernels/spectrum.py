@@ -7,42 +7,57 @@ import torch
 from torch import Tensor
 
 from torchitl._core.devices import can_read
-from torchitl.functional._eigensolvers import eigen, eigen_for_float32
 from torchitl.kernels.means import log_power_mean
 
 
-class Precision(NamedTuple):
-    entries: torch.dtype  # in which the matrix was computed
-    result: torch.dtype
+def eigen(matrix: Tensor, vectors: bool) -> tuple[Tensor, Tensor]:
+    """The ascending eigenvalues and, if wanted, the eigenvectors."""
+    if matrix.is_mps:  # it has no symmetric eigensolver
+        values, basis = eigen(matrix.cpu(), vectors)
+        return values.to(matrix.device), basis.to(matrix.device)
+    if vectors:
+        return tuple(torch.linalg.eigh(matrix))
+    return torch.linalg.eigvalsh(matrix), matrix[..., :0]
+
+
+def rounding_of(
+    entries: torch.dtype, solver: torch.dtype, count: int
+) -> tuple[float, float, float]:
+    """How far rounding moves the eigenvalues of a matrix that was computed in the dtype `entries`.
+
+    Returns:
+        The usual error, as a share of the matrix's norm. The error where entries are long sums, as
+        a share of the trace; half precision sums in float32. And the most that is taken for
+        rounding, as a share of the norm; a float64 matrix may have been computed in float32.
+    """
+    eps, single = torch.finfo(entries).eps, torch.finfo(torch.float32).eps
+    usual = 2 * eps / math.sqrt(count) + 8 * torch.finfo(solver).eps
+    return usual, 8 * min(eps, single) / math.sqrt(count), math.sqrt(max(eps, single))
 
 
 class Spectrum(NamedTuple):
     values: Tensor  # (..., N), ascending. Those that rounding cannot tell from 0 are 0.
     floor: Tensor  # (..., 1): the size of that rounding
-    vectors: Tensor  # of the largest eigenvalues, if not of all
+    vectors: Tensor
     alpha: float
 
     @classmethod
     def of(
-        cls, matrix: Tensor, alpha: float, precision: Precision, vectors: bool = True
+        cls, matrix: Tensor, alpha: float, entries: torch.dtype, vectors: bool = True
     ) -> "Spectrum":
         matrix, count = matrix.detach(), matrix.shape[-1]
         size = torch.linalg.matrix_norm(matrix)[..., None]
         # The eigensolver raises on NaN, which must reach the result instead.
         readable = can_read(matrix)
         solved = matrix if readable and size.isfinite().all() else matrix.nan_to_num(0, 0, 0)
-        shortcuts = readable and precision.result == torch.float32
-        values, basis = (
-            eigen_for_float32(solved, alpha, vectors) if shortcuts else eigen(solved, vectors)
-        )
-        entries = torch.finfo(precision.entries).eps
-        floor = size * (2 * entries / math.sqrt(count) + 8 * torch.finfo(matrix.dtype).eps)
-        # A float64 matrix may have been computed in float32.
-        rounding = max(entries, torch.finfo(torch.float32).eps)
-        indefinite = values[..., :1] < -size * math.sqrt(rounding)
-        values = values.to(matrix.dtype)
+        values, basis = eigen(solved, vectors)
+        of_norm, of_trace, negative = rounding_of(entries, matrix.dtype, count)
+        floor, indefinite = size * of_norm, values[..., :1] < -size * negative
         if alpha < 1:
-            floor = floor.maximum(_noise_of_sums(values, entries))
+            # These orders magnify the smallest eigenvalues. Rounding falls on both sides of 0, so
+            # the lowest one shows its size, unless too few are 0 for that.
+            noise = (of_trace * values.sum(-1, keepdim=True)).maximum(-4 * values[..., :1])
+            floor = floor.maximum(noise)
         if readable and indefinite.any():
             raise ValueError(
                 f"a Gram matrix must be positive semi-definite, got the eigenvalue {values.min():g}"
@@ -88,15 +103,3 @@ class Spectrum(NamedTuple):
         bends = torch.where(tied, at_ties, (slopes[..., :, None] - slopes[..., None, :]) / gaps)
         own = torch.eye(values.shape[-1], dtype=torch.bool, device=values.device)
         return bends.masked_fill(own | (middles == 0), 0)
-
-
-def _noise_of_sums(values: Tensor, eps: float) -> Tensor:
-    """A bound on the eigenvalues that rounding adds to a matrix whose entries are long sums.
-
-    Orders below 1 magnify the smallest eigenvalues, and would count each of those. Rounding falls
-    on both sides of 0, so the lowest eigenvalue shows its size. Where too few are 0 for that, a few
-    roundings of each entry are assumed; half precision sums in float32.
-    """
-    trace = values.sum(-1, keepdim=True)
-    assumed = 8 * min(eps, torch.finfo(torch.float32).eps) / math.sqrt(values.shape[-1]) * trace
-    return assumed.maximum(-4 * values[..., :1])
