@@ -79,9 +79,10 @@ def _of_low_rank(matrix: Array, summary: Array, vectors: bool) -> tuple[Array, T
     """From a thin L with L Lᵀ near the matrix, if any. In few dimensions most eigenvalues are 0."""
     from scipy.linalg.lapack import dpstrf
 
-    # A wide kernel has a small entropy, and the part left out must be small beside that.
+    # A wide kernel has a small entropy, and the part left out must be small beside that. Among
+    # few samples, the small eigenvalue of one close pair weighs more in the gradient.
     contrast = summary[1, 0] - summary[2, 0]
-    tolerance = max(1e-10 * contrast, 1e-12)
+    tolerance = max(min(1e-8, 4e-14 * len(matrix) ** 2) * contrast, 1e-12)
     triangle, order, rank, _ = dpstrf(matrix.T, tolerance, lower=True)
     if not (contrast > 1e-4 and 0 < rank <= 0.75 * len(matrix)):
         return None
