@@ -43,7 +43,7 @@ class Path:
             yield stack.enter_context(mock.patch(self.witness, witness))
 
 
-def _on_all_devices(value):
+def on_all_devices(value):
     return {"cpu": value, "gpu": value}
 
 
@@ -70,9 +70,9 @@ PATHS = [
         dimensions=(1, 3),
         witness="torchitl.kernels.torch.tiled.Differences",
         thresholds={
-            "LINE_MIN_PARTNERS": _on_all_devices(math.inf),
-            "MATMUL_MIN_DIMENSIONS": _on_all_devices(math.inf),
-            "TILE_ELEMENTS": _on_all_devices(5000),
+            "LINE_MIN_PARTNERS": on_all_devices(math.inf),
+            "MATMUL_MIN_DIMENSIONS": on_all_devices(math.inf),
+            "TILE_ELEMENTS": on_all_devices(5000),
         },
     ),
     Path(
@@ -81,9 +81,9 @@ PATHS = [
         dimensions=(2, 19),
         witness="torchitl.kernels.torch.products._extended",
         thresholds={
-            "MATMUL_MIN_DIMENSIONS": _on_all_devices(1),
-            "MATMUL_MIN_ELEMENTS": _on_all_devices(0),
-            "TILE_ELEMENTS": _on_all_devices(2000),
+            "MATMUL_MIN_DIMENSIONS": on_all_devices(1),
+            "MATMUL_MIN_ELEMENTS": on_all_devices(0),
+            "TILE_ELEMENTS": on_all_devices(2000),
         },
     ),
     Path(

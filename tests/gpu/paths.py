@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from tests.paths import Path
+from tests.paths import Path, on_all_devices
 from torchitl._core import devices
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -55,10 +55,6 @@ def _wide_tiles():
 WIDE_TILES = _wide_tiles() if INTERPRETED and HAS_TRITON else {}
 
 
-def _on_devices(value):
-    return {"cpu": value, "gpu": value}
-
-
 # By a Triton path's witness. The MEE loss has its own kernels, and products take only float32.
 _UNSERVED = {
     "panels.panel_sums": ("mee_loss",),
@@ -77,20 +73,20 @@ def _path(name, dimensions, witness, **thresholds):
     )
 
 
-_BY_ROWS = {"WHOLE_MATRIX_MAX_PAIRS": _on_devices(0)}
+_BY_ROWS = {"WHOLE_MATRIX_MAX_PAIRS": on_all_devices(0)}
 _SERIES = _BY_ROWS | {
-    "LINE_MIN_PARTNERS": _on_devices(0),
+    "LINE_MIN_PARTNERS": on_all_devices(0),
     "SERIES_MIN_POINTS_PER_CELL": {1: 0.2, 2: 0.2},
     "TRITON_SERIES_MIN_PAIRS": 0,
 }
 _PANELS = {"TRITON_FEW_DIMENSIONS": 0}
 _PRODUCTS = _PANELS | {
     "TRITON_PRODUCTS_MIN_ELEMENTS": 0,
-    "MATMUL_MIN_ELEMENTS": _on_devices(0),
-    "MATMUL_MIN_DIMENSIONS": _on_devices(1),
+    "MATMUL_MIN_ELEMENTS": on_all_devices(0),
+    "MATMUL_MIN_DIMENSIONS": on_all_devices(1),
 }
-_SMALL_TILES = _BY_ROWS | {"TILE_ELEMENTS": _on_devices(2**13)}
-_ONLY_DIFFERENCES = {"MATMUL_MIN_ELEMENTS": _on_devices(math.inf)}
+_SMALL_TILES = _BY_ROWS | {"TILE_ELEMENTS": on_all_devices(2**13)}
+_ONLY_DIFFERENCES = {"MATMUL_MIN_ELEMENTS": on_all_devices(math.inf)}
 
 TRITON_PATHS = [
     _path("triton-registers", (1, 3), f"{_TRITON}.registers.register_sums", **_BY_ROWS),

@@ -1,7 +1,6 @@
 """Centred kernel alignment from its three HSIC values, and those values for the linear kernel."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch import Tensor
 from torchitl._core.devices import products_are_rounded, widest_float, without_autocast
 from torchitl._core.order import robust_centre
 from torchitl.kernels.engine import Operation
+from torchitl.kernels.interface import map_tensors
 from torchitl.kernels.means import weighted_mean
 from torchitl.kernels.operations.hsic import (
     CKA,
@@ -29,7 +29,7 @@ def _reference(cka: CKA) -> Tensor:
         cka.sigma is not None or cka.unbiased or cka.weights is not None or products_are_rounded()
     )
     dtype = widest_float(cka.x.device) if wide else cka.x.dtype
-    given: list[Any] = [each.to(dtype) if isinstance(each, Tensor) else each for each in cka]
+    given = map_tensors(lambda each: each.to(dtype), cka)
     points, widths, (weights, unbiased) = given[:2], given[2:4], given[4:]
     if cka.sigma is None:
         with without_autocast(points[0]):

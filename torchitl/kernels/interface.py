@@ -24,6 +24,17 @@ Result = tuple[Tensor, Pullback | None]
 FastForm = Callable[[Any, Wanted], Result | None]
 
 
+def map_tensors(change: Callable[[Tensor], Tensor], arguments: Any) -> Any:
+    """An operation's arguments with each tensor changed."""
+    changed = [change(each) if isinstance(each, Tensor) else each for each in arguments]
+    return type(arguments)(*changed)
+
+
+def per_set_factor(grad: Tensor, slopes: Tensor) -> Tensor:
+    """The gradient by each set's value, shaped to multiply that set's slopes."""
+    return grad[(..., *[None] * (slopes.ndim - grad.ndim))]
+
+
 class NotYetChecked(RuntimeError):
     """A back end cannot check itself now. Under "auto", torch serves this one call in silence."""
 

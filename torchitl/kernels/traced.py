@@ -17,6 +17,7 @@ from torch import Tensor
 from torchitl._core.autograd import needs_plain_torch
 from torchitl._core.operators import define_operator
 from torchitl.kernels.backends import use_backend
+from torchitl.kernels.interface import per_set_factor
 
 OPERATIONS: dict[str, Any] = {}  # each `Operation`, by the name of its arguments' class
 
@@ -148,7 +149,7 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
         )
         found = list(operation.by_reference(arguments, inputs, ctx.backend)[1](grad).values())
     elif ready and wanted == ctx.foreseen:  # a graph may have been exported without gradients
-        found = [each * grad[(..., *[None] * (each.ndim - grad.ndim))].to(each) for each in ready]
+        found = [each * per_set_factor(grad, each).to(each) for each in ready]
     else:
         found = torch.ops.torchitl.gradients(
             ctx.name, ctx.backend, ctx.layout, tensors, numbers, wanted, grad

@@ -13,7 +13,7 @@ from torchitl._core.inputs import with_batch
 from torchitl.kernels.backends import use_backend
 from torchitl.kernels.by_rows import Run, by_rows, can_go_by_rows
 from torchitl.kernels.engine import Operation
-from torchitl.kernels.interface import Backend, Result, Wanted
+from torchitl.kernels.interface import Backend, Result, Wanted, map_tensors
 from torchitl.kernels.operations.broadcast import against_shared, has_other_batch, width_for
 from torchitl.kernels.operations.shared import log_channel_fields
 from torchitl.kernels.pairs import Moments, Need, Pairs, Width
@@ -86,7 +86,7 @@ def _with_pullback(pull: Pull, wanted: Wanted, backend: Backend) -> Result:
 
     def pullback(grad: Tensor) -> Mapping[str, Tensor]:
         if _fields_are_exact(pull):
-            wide = Pull._make(each.double() if isinstance(each, Tensor) else each for each in pull)
+            wide = map_tensors(Tensor.double, pull)
             with use_backend(backend.name):
                 gradients = vjp(_through_fields, wide, wanted)[1](grad.double())
             # A sample with no other beside it has a field of 0, and that has no logarithm.

@@ -1,13 +1,11 @@
 """Small jobs that the CPU finishes sooner than a device could be handed their hundred operators."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from torchitl._core import thresholds
 from torchitl._core.devices import can_hand_to_host
-from torchitl.kernels.interface import FastForm, Result, Wanted
+from torchitl.kernels.interface import FastForm, Result, Wanted, map_tensors, per_set_factor
 from torchitl.kernels.operations.mee import MEE
 from torchitl.kernels.operations.rms_width import RmsWidth
 from torchitl.kernels.traced import OPERATIONS
@@ -20,8 +18,8 @@ def on_host_if_small(form: FastForm, arguments: MEE | RmsWidth, wanted: Wanted) 
     small = samples <= thresholds.HOST_MAX_SAMPLES and first.numel() <= thresholds.HOST_MAX_ELEMENTS
     if not (small and can_hand_to_host(first)):
         return form(arguments, wanted)
-    fetched: list[Any] = [each.cpu() if isinstance(each, Tensor) else each for each in arguments]
-    result = OPERATIONS[type(arguments).__name__].compute(type(arguments)(*fetched), wanted, "auto")
+    on_cpu = map_tensors(Tensor.cpu, arguments)
+    result = OPERATIONS[type(arguments).__name__].compute(on_cpu, wanted, "auto")
     if result is None:
         return None
     value, pullback = result
@@ -30,9 +28,6 @@ def on_host_if_small(form: FastForm, arguments: MEE | RmsWidth, wanted: Wanted) 
     slopes = {name: slopes[name].to(first) for name in wanted}
 
     def scaled(grad: Tensor) -> dict[str, Tensor]:
-        return {
-            name: each.mul_(grad[(..., *[None] * (each.ndim - grad.ndim))])
-            for name, each in slopes.items()
-        }
+        return {name: each.mul_(per_set_factor(grad, each)) for name, each in slopes.items()}
 
     return value.to(first), scaled

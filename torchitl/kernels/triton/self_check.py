@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchitl._core.devices import can_synchronise
-from torchitl.kernels.interface import FastForm, NotYetChecked, Wanted
+from torchitl.kernels.interface import FastForm, NotYetChecked, Wanted, map_tensors
 from torchitl.kernels.pairs import Width
 from torchitl.kernels.traced import OPERATIONS
 
@@ -55,7 +55,7 @@ def prove_form(
     def compare() -> Comparisons:
         arguments = case()
         # Autograd has one thread per card, which may be the one that waits for this check.
-        on_cpu = arguments._make(_in_float64_on_cpu(each) for each in arguments)
+        on_cpu = map_tensors(lambda each: each.to("cpu", torch.float64), arguments)
         operation = OPERATIONS[type(arguments).__name__]
         expected, expected_pullback = operation.by_reference(on_cpu, wanted, "torch")
         value, pullback = form(arguments, wanted)  # type: ignore[misc]
@@ -66,10 +66,6 @@ def prove_form(
                 yield gradients[name], gradient  # type: ignore[misc]
 
     prove(path, (variant, *wanted), like, compare)
-
-
-def _in_float64_on_cpu(value: Any) -> Any:
-    return value.to("cpu", torch.float64) if isinstance(value, Tensor) else value
 
 
 def _assert_agreement(path: str, compare: Callable[[], Comparisons]) -> None:
