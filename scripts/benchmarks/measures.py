@@ -13,6 +13,7 @@ from torch import Tensor
 
 import torchitl
 from torchitl import functional as F
+from torchitl.functional._sigma import held_fixed
 
 Measure = Callable[..., Tensor]
 ONE, BOTH = ("weights",), ("weights_x", "weights_y")
@@ -97,7 +98,7 @@ OURS = KERNEL_SUMS | {
     "mee_loss": Entry(F.mee_loss, module=torchitl.MEELoss, joined=0),
     "correntropy_loss": Entry(F.correntropy_loss, module=torchitl.CorrentropyLoss),
     "error_entropy": Entry(
-        lambda x, y, s: F.quadratic_entropy(y - x, s),
+        lambda x, y, s: F.quadratic_entropy(y - x, held_fixed(s)),
         module=torchitl.ErrorEntropyLoss,
         metric=_metric("ErrorEntropy"),
     ),

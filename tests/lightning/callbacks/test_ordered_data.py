@@ -48,8 +48,52 @@ def test_checkpoints_in_mid_epoch_are_centred(tmp_path, weights_only):
     )
     module, data = runs.own_module(lr=0.03), runs.sorted_samples()
     runs.trainer(saver, BiasCorrection()).fit(module, runs.loader(*data))
-    for step in (10, 15):
+    for step in (5, 10, 15):
         assert runs.mean_error(module, data, tmp_path / f"step={step}.ckpt") < EXACT
+
+
+class OpenedInWorkers(loading.TensorDataset):
+    def __getitem__(self, index):
+        assert loading.get_worker_info() is not None
+        return super().__getitem__(index)
+
+
+LOADERS = {
+    "plain": runs.loader,
+    "ready batches": lambda *data: loading.DataLoader(list(runs.loader(*data)), None),
+    "workers": lambda *data: loading.DataLoader(OpenedInWorkers(*data), 32, num_workers=1),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("make_loader", LOADERS.values(), ids=list(LOADERS))
+def test_a_fit_that_stops_within_its_first_epoch_is_centred_on_all_data(make_loader):
+    module, data = runs.own_module(lr=0.03), time_series()
+    runs.trainer(BiasCorrection(), max_steps=3).fit(module, make_loader(*data))
+    assert runs.mean_error(module, data) < EXACT
+
+
+def test_of_a_long_first_epoch_only_the_batches_to_keep_are_read_ahead():
+    def collate(samples):
+        reads.append(1)
+        return loading.default_collate(samples)
+
+    module, (x, y), reads = runs.own_module(), time_series(8000), []
+    loader = loading.DataLoader(loading.TensorDataset(x, y), 2, collate_fn=collate)
+    runs.trainer(BiasCorrection(), max_steps=40, limit_train_batches=0.5).fit(module, loader)
+    assert len(reads) <= 40 + 256
+    x, y = x[:4000], y[:4000]
+    assert runs.mean_error(module, (x, y)) < 0.05 * (y - module(x)).std()
+
+
+@pytest.mark.parametrize("source", ["stream", "own sampler"])
+def test_what_cannot_be_read_ahead_is_centred_on_the_part_that_has_passed(source):
+    module, (x, y) = runs.own_module(lr=0.03), time_series()
+    batches = [list(range(start, start + 32)) for start in range(0, len(x), 32)]
+    own = loading.DataLoader(loading.TensorDataset(x, y), batch_sampler=batches)
+    loader = runs.stream(x, y) if source == "stream" else own
+    runs.trainer(BiasCorrection(), max_steps=3).fit(module, loader)
+    assert runs.mean_error(module, (x[:96], y[:96])) < EXACT
 
 
 @pytest.mark.parametrize("batch_size", [1, 4])

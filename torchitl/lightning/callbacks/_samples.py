@@ -11,6 +11,7 @@ from torch.utils.data import (
     BatchSampler,
     DistributedSampler,
     RandomSampler,
+    SequentialSampler,
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples, modulo 1, spread evenly and have no period
 _RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+_FIXED_SAMPLERS = (SequentialSampler, DistributedSampler, range, list)
 
 
 class Recent:
@@ -81,16 +83,29 @@ def shuffles(trainer: Trainer) -> bool:
 def _shuffles(loader: Any) -> bool:
     if isinstance(loader, (Mapping, list, tuple)):  # of several loaders
         return all(map(_shuffles, loader.values() if isinstance(loader, Mapping) else loader))
-    sampler: Any = getattr(loader, "sampler", None)
-    if getattr(loader, "batch_size", None) is None:
-        batches: Any = getattr(loader, "batch_sampler", None)
-        batches = sampler if batches is None else batches
-        if type(batches) is not BatchSampler:  # any other may put like with like
-            return False
-        sampler = batches.sampler
+    sampler = _sampler(loader)
     return isinstance(sampler, _RANDOM_SAMPLERS) or (
         isinstance(sampler, DistributedSampler) and sampler.shuffle
     )
+
+
+def has_fixed_order(trainer: Trainer) -> bool:
+    """Whether the loader's sampler is known to keep no state, and so may be read at any time."""
+    loader: Any = trainer.train_dataloader
+    is_unbatched = getattr(loader, "batch_sampler", True) is None
+    sampler = _sampler(loader)
+    return type(loader.sampler if sampler is None and is_unbatched else sampler) in _FIXED_SAMPLERS
+
+
+def _sampler(loader: Any) -> Any:
+    """That of single samples, or None if the loader makes its batches in a way of its own."""
+    sampler: Any = getattr(loader, "sampler", None)
+    if getattr(loader, "batch_size", None) is not None:
+        return sampler
+    batches: Any = getattr(loader, "batch_sampler", None)
+    batches = sampler if batches is None else batches
+    # Any other may put like with like.
+    return batches.sampler if type(batches) is BatchSampler else None
 
 
 def thinned(rows: Tensor, limit: int) -> Tensor:

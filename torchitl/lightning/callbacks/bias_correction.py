@@ -190,7 +190,7 @@ class BiasCorrection(ErrorCallback, NamedByModules):
         ]
         self._recent.clear()
         if self._rescoring and self._rescoring.batches and output:
-            calls = self._rescoring.run(trainer, list(self._rescoring.batches.values()))
+            calls = self._rescoring.of_epoch(trainer)
             steps = [_samples(output, output.bias.detach(), calls)]
         own = (torch.cat(steps).cpu(), max(map(len, steps))) if steps else None
         ranks = list(filter(None, [own])) if alone else from_all_ranks(trainer, own)

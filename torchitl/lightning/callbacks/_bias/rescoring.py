@@ -19,12 +19,13 @@ from torchitl.lightning._batches import loss_arguments
 from torchitl.lightning._packages import PACKAGES, Trainer
 from torchitl.lightning.callbacks._isolation import copied, isolated
 from torchitl.lightning.callbacks._listening import ERROR_LOSSES, Call
-from torchitl.lightning.callbacks._samples import Spread
+from torchitl.lightning.callbacks._samples import Spread, has_fixed_order
 
 Predict = Callable[[Any, Any], Sequence[Tensor]]
 
 _MOST_BATCHES, _FEWEST_BATCHES, _MOST_BYTES = 256, 16, 2**27
 _STEPS_BETWEEN_CHECKS = 256
+_LOADER_SETTINGS = ("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context")
 _RESHAPING = re.compile("View|queeze|Reshape|Select|Slice|Expand|ToCopy|Clone")
 _OTHER_STEP = (
     "BiasCorrection must predict again to centre data that is not known to be shuffled, but the "
@@ -40,6 +41,7 @@ class Rescoring:
         self.predict, self.batches = predict, Spread[Any]()
         self.expected: Tensor | None = None  # the prediction, in a step that is to be checked
         self.unchecked_steps, self.has_weights = _STEPS_BETWEEN_CHECKS, False
+        self.reached = 0  # how far into an epoch the kept batches go
         # A resumed run has seen none of the batches that trained its weights.
         is_complete = trainer.global_step > 0 and self._keep_from_loader(trainer)
         self.complete_epoch = trainer.current_epoch if is_complete else None
@@ -57,6 +59,7 @@ class Rescoring:
         is_due = not self.predict and self.unchecked_steps >= _STEPS_BETWEEN_CHECKS
         is_checked = is_due and _is_built(trainer)
         self.unchecked_steps += 1
+        self.reached = max(self.reached, index + 1)
         self.index = index if is_wanted else None
         self.batch: Any = copied(batch) if is_wanted or is_checked else None
         if trainer.is_last_batch:  # an earlier epoch may have been longer
@@ -95,6 +98,12 @@ class Rescoring:
                 raise ValueError(_OTHER_STEP)
             self._keep(self.index, self.batch)
 
+    def of_epoch(self, trainer: Trainer) -> list[Call]:
+        """Within the first epoch, the batches that have passed do not stand for the others."""
+        if self.reached < trainer.num_training_batches and has_fixed_order(trainer):
+            self._keep_from_loader(trainer)
+        return self.run(trainer, list(self.batches.values()))
+
     def run(self, trainer: Trainer, batches: Sequence[Any]) -> list[Call]:
         def forward(pl_module: Any, batch: Any) -> Sequence[Tensor]:
             return loss_arguments(lambda x: _forward(pl_module, x), batch[: 2 + self.has_weights])
@@ -114,15 +123,23 @@ class Rescoring:
         loader = trainer.train_dataloader
         if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
             return False
-        data, is_batched = loader.dataset, loader.batch_sampler is not None
-        keys: Any = loader.batch_sampler if is_batched else loader.sampler
+        kind = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        keys, count = Spread[Any](), int(trainer.num_training_batches)
         with isolated(trainer):
-            for index, key in enumerate(itertools.islice(keys, int(trainer.num_training_batches))):
+            for index, key in enumerate(itertools.islice(getattr(loader, kind), count)):
+                if keys.wants(index):
+                    keys.add(index, key, _MOST_BATCHES)
+            unseen = [each for each in keys if each >= self.reached and self.batches.wants(each)]
+            # With workers of its own, as a dataset may open its files in them.
+            settings = {name: getattr(loader, name) for name in _LOADER_SETTINGS}
+            settings |= {kind: [keys[index] for index in unseen]}
+            reader = DataLoader(loader.dataset, None if kind == "sampler" else 1, **settings)
+            for index, batch in zip(unseen, reader, strict=True):
                 if self.batches.wants(index):
-                    batch = loader.collate_fn([data[k] for k in key] if is_batched else data[key])
                     batch = trainer.precision_plugin.convert_input(batch)
                     batch = trainer.lightning_module._on_before_batch_transfer(batch)
                     self._keep(index, trainer.strategy.batch_to_device(batch))
+        self.reached = count
         return True
 
 
