@@ -13,18 +13,20 @@ with uninterrupted():
     import numba
     from numba.extending import overload
 
+    from torchitl._core.pipeline import HelperPipeline, Pipeline
+
 # Enough to vectorise a sum. `fastmath=True` would also make `isnan` false.
 _REORDER = {"nsz", "arcp", "contract", "reassoc"}
 _INLINED = {
     "forceinline": True,
     "no_cpython_wrapper": True,
-    "pipeline_class": private.helper_pipeline(),
+    "pipeline_class": HelperPipeline,
 }
 
 
 def jit(function: Callable[..., Any], *, fastmath: Any = False) -> Callable[..., Any]:
     """Compile on first call, release the GIL, and cache on disk where there is a place to."""
-    compiled = _njit(function, nogil=True, fastmath=fastmath)
+    compiled = _njit(function, nogil=True, fastmath=fastmath, pipeline_class=Pipeline)
     compiled.compile = uninterrupted()(_without_collection()(compiled.compile))
     settings = numba.__version__, numba.config.BOUNDSCHECK
     with contextlib.suppress(RuntimeError):  # raised when no folder is writable
@@ -40,14 +42,6 @@ def jit_reordered(function: Callable[..., Any]) -> Callable[..., Any]:
 def jit_helper(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that only compiled functions call. It is cached as a part of them."""
     return _njit(function, **_INLINED)
-
-
-def jit_uncounted(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As `jit_helper`, without the atomic reference counts that numba leaves around a branch.
-
-    Neither it nor a helper that it calls may create or return an array.
-    """
-    return _njit(function, **_INLINED, **private.NO_REFERENCE_COUNTS)
 
 
 def jit_subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -85,4 +79,10 @@ def _without_collection() -> Iterator[None]:
 
 @uninterrupted()
 def _njit(function: Callable[..., Any], **options: Any) -> Any:
-    return numba.njit(function, error_model="numpy", no_cfunc_wrapper=True, **options)
+    compiled = numba.njit(function, error_model="numpy", no_cfunc_wrapper=True, **options)
+    # A constant argument would get its own copy, though LLVM sees it anyway after inlining.
+    template = compiled.get_call_template
+    compiled.get_call_template = lambda kinds, named: template(
+        tuple(map(numba.types.unliteral, kinds)), named
+    )
+    return compiled

@@ -8,7 +8,6 @@ import contextlib
 import pkgutil
 import warnings
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -90,7 +89,6 @@ def constant_to_compiler(function: Function) -> Function:
     return function
 
 
-NO_REFERENCE_COUNTS = {"_nrt": False}  # an option of `numba.njit`
 _NUMBA_NAMES = {
     "Compiler": "numba.core.compiler:Compiler",
     "JITCodeLibrary": "numba.core.codegen:JITCodeLibrary",
@@ -98,6 +96,8 @@ _NUMBA_NAMES = {
     "cgutils": "numba.core.cgutils:",
     "cpu_target": "numba.core.registry:cpu_target",
     "dumps": "numba.core.serialize:dumps",
+    "ir": "numba.core.ir:",
+    "passes": "numba.core.compiler_machinery:",
     "populate_array": "numba.np.arrayobj:populate_array",
     "trailing_zeros": "numba.cpython.unsafe.numbers:trailing_zeros",
 }
@@ -126,38 +126,3 @@ def set_code_cache(dispatcher: Any, files_in: Callable[[str], Any]) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=1)
     else:
         cache._cache_file, dispatcher._cache = files_in(cache.cache_path), cache
-
-
-def helper_pipeline() -> Any:
-    """A numba compiler for functions that only compiled code calls. It stops at LLVM's IR.
-
-    numba would optimise each one and turn it into machine code, and again within each caller.
-    None means its own compiler.
-    """
-    try:
-        library, compiler = __getattr__("JITCodeLibrary"), __getattr__("Compiler")
-    except (AttributeError, ImportError):
-        return None
-
-    class Unlinked(library):  # type: ignore[misc, valid-type]
-        def _optimize_final_module(self) -> None:
-            pass
-
-        def _finalize_final_module(self) -> None:
-            self._finalized = True
-
-        def get_pointer_to_function(self, name: str) -> int:
-            self._ensure_finalized()
-            return 0
-
-        @property
-        def codegen(self) -> Any:
-            """Without machine code, there is no address to store the function's environment at."""
-            return SimpleNamespace(set_env=lambda *_: None) if self._finalized else self._codegen
-
-    class Pipeline(compiler):  # type: ignore[misc, valid-type]
-        def compile_extra(self, function: Any) -> Any:
-            self.state.library = Unlinked(self.state.targetctx.codegen(), function.__qualname__)
-            return super().compile_extra(function)
-
-    return Pipeline

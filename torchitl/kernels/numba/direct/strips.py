@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-from torchitl._core.jit import jit_helper, jit_optional, jit_uncounted
+from torchitl._core.jit import jit_helper, jit_optional
 from torchitl.kernels.numba.arrays import Array
 from torchitl.kernels.numba.simd.lane_math import (
     add_squared_difference,
@@ -88,7 +88,7 @@ def squared_distances(x: Array, y: Array, stretch: Array | None, at: Place, stri
             store(strip, (j - first, 0, 0), total)
 
 
-@jit_uncounted
+@jit_helper
 def scaled_distances(
     x: Array, y: Array, parts: Array, stretched: bool, at: Place, strip: Array
 ) -> None:
@@ -123,8 +123,8 @@ def drop_absent(columns: int, skip: Array | None, at: Place, strip: Array) -> No
         )
         store(strip, last, infinite_where_negative(beyond, load_block(strip, last)))
     if skip is not None:
-        for row in range(ROWS if skip.size else 0):
-            own = int(skip[block, 0, lane + row])
+        for row in range(ROWS):
+            own = np.int64(skip[block, 0, lane + row])
             if first * lanes <= own < end * lanes:
                 strip[own // lanes - first, row, own % lanes] = np.inf
 

@@ -9,8 +9,7 @@ from torchitl.kernels.numba.arrays import Array, Extent, Job, Sums, of_sets
 from torchitl.kernels.numba.direct.products import products_pay, sum_by_products
 from torchitl.kernels.numba.direct.sweeps import add_moments, raise_shifts
 
-_LIKE = {4: np.empty(0, np.float32), 8: np.empty(0, np.float64)}
-_NO_SKIP = np.empty((0, 0), np.int64)
+_LIKE = {4: np.empty((0, 0, 0), np.float32), 8: np.empty((0, 0, 0), np.float64)}
 
 
 def direct_sums(job: Job, sums: Sums) -> None:
@@ -66,19 +65,19 @@ def add_tiles(
     # A float32 exponent of 100 is uncertain by 1e-5, so the log domain needs float64. So do
     # the indices to skip, which are packed like coordinates.
     like = _LIKE[x.itemsize if shifts is None and offsets is None and skip is None else 8]
+    of_y = _LIKE[x.itemsize] if first_of_y is None else first_of_y
     # The compiler knows an argument that is None, but not one that is False.
-    first_of_y = first_of_y if first_of_y is not None and first_of_y.size else None
-    mirrored = y is None or first_of_y is not None or None
-    radial = second.shape[2] == 1 or None
+    mirrored = y is None or of_y.size > 0 or None
+    radial, squared = second.shape[2] == 1 or None, second.shape[2] > 1 or None
     add_moments(
-        x, y, sigma, weights, shifts, offsets, _NO_SKIP if skip is None else skip, mirrored, radial,
-        like, size, listed, zeroth[:, :, None], first, second, first_of_y,
+        x, job.columns, y is None, sigma, weights, shifts, offsets, skip, mirrored, radial, squared,
+        like, size, listed, zeroth[:, :, None], first, second, of_y,
     )  # fmt: skip
 
 
 def _raise_shifts(job: Job, size: int, listed: Array, shifts: Array) -> None:
-    barrier, skip = np.where(job.present, 0, np.inf), _NO_SKIP if job.skip is None else job.skip
-    raise_shifts(job.x, job.y, job.sigma, barrier, skip, size, listed, shifts)
+    barrier = np.where(job.present, 0, np.inf)
+    raise_shifts(job.x, job.y, job.sigma, barrier, job.skip, size, listed, shifts)
 
 
 def _sum_in_spatial_order(job: Job, sums: Sums) -> None:

@@ -1,7 +1,7 @@
 """Compiled passes over a list of (row tile, column tile), for every set of a batch.
 
-`like` is an empty array of the working precision. `skip` may be empty. Each combination of
-arguments that are None is compiled by itself, without the code that they would need.
+`like` is an empty array of the working precision. Each combination of arguments that are None is
+compiled by itself, without the code that they would need.
 """
 
 import numpy as np
@@ -24,27 +24,29 @@ from torchitl.kernels.numba.simd.lanes import ROWS, lanes_of
 @jit
 def add_moments(
     x: Array,
-    y: Array | None,
+    y: Array,
+    symmetric: bool,
     sigma: Array,
     weights: Array | None,
     shifts: Array | None,
     offsets: Array | None,
-    skip: Array,
+    skip: Array | None,
     mirrored: bool | None,
     radial: bool | None,
+    squared: bool | None,
     like: Array,
     size: int,
     tiles: Array,
     zeroth: Array,
     first: Array,
     second: Array,
-    first_of_y: Array | None,
+    first_of_y: Array,
 ) -> None:
-    """Add to the moments, with `zeroth` as (B, N, 1). Without y, visit only i < j.
+    """Add to the moments, with `zeroth` as (B, N, 1). If `symmetric`, visit only i < j.
 
-    If `mirrored`, each pair also counts for its column: in the same moments without y, and
-    otherwise in `first_of_y`, which takes no weights.
-    If `radial`, the second moment is wanted as one sum over the coordinates.
+    If `mirrored`, each pair also counts for its column: in the same moments if `symmetric`, and
+    otherwise in `first_of_y`, which takes no weights. That is empty where it is not wanted.
+    The second moment is one sum over the coordinates if `radial`, and one for each if `squared`.
     """
     sets, count, dimensions = x.shape
     lanes, slots = lanes_of(like), 1 + first.shape[2] + second.shape[2]
@@ -52,26 +54,24 @@ def add_moments(
     mirror = given(mirrored, aligned_zeros((size // lanes, slots, lanes), like))
     for s in range(sets):
         parts = split_scale(sigma, s, dimensions)
-        rows, nan_of_x = pack_points(x, s, parts, lanes, like)
-        columns, nan_of_y = (rows, nan_of_x) if y is None else pack_points(y, s, parts, lanes, like)
+        rows, nan_or_zero = like, 0.0
+        for side in range(2 - symmetric):  # a second call would be a second copy to compile
+            columns, own = pack_points(y if side else x, s, parts, lanes, like)
+            rows, nan_or_zero = rows if side else columns, nan_or_zero + own
         totals = packed_zeros(count, slots, lanes, sigma)
-        column_totals = (
-            totals if first_of_y is None else packed_zeros(first_of_y.shape[1], slots, lanes, sigma)
-        )
+        column_totals = packed_zeros(y.shape[1], slots, lanes, sigma) if first_of_y.size else totals
         _sum_tiles(
-            rows, columns, (count, count if y is None else y.shape[1]), y is None,
-            parts, sigma.shape[1] > 1,
+            rows, columns, (count, y.shape[1]), symmetric, parts, sigma.shape[1] > 1,
             pack_values(weights, s, lanes, like),
             pack_values(shifts, s, lanes, like),
             pack_values(offsets, s, lanes, like),
             pack_values(skip, s, lanes, like),
-            radial, second.shape[2] > 1, tiles, strip, mirror, totals, column_totals,
+            radial, squared, tiles, strip, mirror, totals, column_totals,
         )  # fmt: skip
-        for power, moment in enumerate((zeroth, first, second)):
+        for k, moment in enumerate((zeroth, first, second, first_of_y)):
+            power, packed = (k, totals) if k < 3 else (1, column_totals)
             slot = 1 + (power - 1) * dimensions if power else 0
-            add_unpacked(totals, slot, parts, power, nan_of_x + nan_of_y, s, moment)
-        if first_of_y is not None:
-            add_unpacked(column_totals, 1, parts, 1, nan_of_x + nan_of_y, s, first_of_y)
+            add_unpacked(packed, slot, parts, power, nan_or_zero, s, moment)
 
 
 @jit_helper
@@ -85,9 +85,9 @@ def _sum_tiles(
     weights: Array | None,
     shifts: Array | None,
     offsets: Array | None,
-    skip: Array,
+    skip: Array | None,
     radial: bool | None,
-    squared: bool,
+    squared: bool | None,
     tiles: Array,
     strip: Array,
     mirror: Array | None,
@@ -111,7 +111,7 @@ def _sum_tiles(
             )
             if totals.shape[1] > 1:
                 strips.add_moment(x, y, weights, None, at, strip, totals, mirror, start)
-            if squared:
+            if squared is not None:
                 strips.add_moment(x, y, weights, squared, at, strip, totals, mirror, start)
         if mirror is not None:
             strips.flush(mirror, start, end, x.shape[1], column_totals)
@@ -123,7 +123,7 @@ def raise_shifts(
     y: Array,
     sigma: Array,
     barrier: Array,
-    skip: Array,
+    skip: Array | None,
     size: int,
     tiles: Array,
     shifts: Array,
@@ -137,12 +137,12 @@ def raise_shifts(
     strip = aligned_zeros((size // lanes, ROWS, lanes), shifts)
     for s in range(sets):
         parts = split_scale(sigma, s, dimensions)
-        rows, columns = (
-            pack_points(x, s, parts, lanes, shifts)[0],
-            pack_points(y, s, parts, lanes, shifts)[0],
-        )
-        barriers = pack_values(barrier, s, lanes, shifts)
-        skipped = pack_values(skip, s, lanes, shifts)
+        rows = strip
+        for side in range(2):
+            columns = pack_points(y if side else x, s, parts, lanes, strip)[0]
+            rows = rows if side else columns
+        barriers = pack_values(barrier, s, lanes, strip)
+        skipped = pack_values(skip, s, lanes, strip)
         nearest = packed_zeros(count, 1, lanes, shifts)
         for i in range(count):
             nearest[i // lanes, 0, i % lanes] = np.inf

@@ -32,8 +32,8 @@ def _cell_and_place(coordinate: float, width: float) -> tuple[Any, float]:
         return np.float64(coordinate).view(np.int64), 0.0
     place = exact_fma(-rough, width, coordinate) * (1 / width)
     if 0 <= place < 1:
-        return int(rough), place
-    return int(rough) + int(np.floor(place)), place - np.floor(place)
+        return np.int64(rough), place
+    return np.int64(rough) + np.int64(np.floor(place)), place - np.floor(place)
 
 
 @jit_helper
@@ -91,7 +91,7 @@ def locate(
 @jit_helper
 def window(place: float, size: int) -> tuple[int, float]:
     """A point's first node in its cell, and its place between two nodes, from -1/2 to 1/2."""
-    first = int(place * size)
+    first = np.int64(place * size)
     first = first if first < size else size - 1
     return first, place * size - first - 0.5
 
@@ -110,7 +110,7 @@ def overlap(grid: Array, table: Array, keys: Array) -> Array:
     """Add up what neighbouring cells hold for the same node."""
     field = aligned_zeros(grid.shape, grid)
     cells, rows, nodes = grid.shape
-    size, reach = nodes // 2, int(rows > 1)
+    size, reach = nodes // 2, np.int64(rows > 1)
     for cell in range(cells):
         across, along, s = keys[cell + 1, 0], keys[cell + 1, 1], keys[cell + 1, 2]
         for down in range(-reach, reach + 1):

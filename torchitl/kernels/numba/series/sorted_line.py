@@ -62,16 +62,16 @@ def _sum_sets(
             gaps[run] = np.floor(row[runs[run]] * rate)
             if run:
                 step = gaps[run] - gaps[run - 1]
-                nodes[run] = nodes[run - 1] + int(step if step < _WINDOW else _WINDOW)
+                nodes[run] = nodes[run - 1] + np.int64(step if step < _WINDOW else _WINDOW)
 
-        grid = aligned_zeros((int(nodes[-1]) + _WINDOW,), totals)
+        grid = aligned_zeros((np.int64(nodes[-1]) + _WINDOW,), totals)
         for run in range(count):
             powers = _power_sums(row, weights, s, runs[run], runs[run + 1], rate, gaps[run])
             for node in range(0, _WINDOW, FLOAT64_LANES):
                 total = full_row(grid, 0)
                 for term in range(_TERMS):
                     total = fma(load_row(spreading, (term, node)), powers[term], total)
-                add_row(grid, (int(nodes[run]) + node,), total)
+                add_row(grid, (np.int64(nodes[run]) + node,), total)
         squares = 0.0
         for node in range(len(grid)):
             squares += grid[node] * grid[node]
@@ -136,7 +136,7 @@ def _polynomials(grid: Array, nodes: Array, gathering: Array) -> Array:
         for term in range(0, _TERMS, FLOAT64_LANES):
             total = full_row(grid, 0)
             for node in range(_WINDOW):
-                value = grid[np.uint64(int(nodes[run]) + node)]
+                value = grid[np.uint64(np.int64(nodes[run]) + node)]
                 total = fma(load_row(gathering, (node, term)), value, total)
             store(polynomials, (run, term), total)
     return polynomials

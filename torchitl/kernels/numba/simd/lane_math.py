@@ -99,11 +99,9 @@ def exp2(_: Any, exponent: Any) -> Any:
         power, *others = map(code.constant, _exp2_coefficients(5 if bits == 32 else 11))
         for coefficient in others:
             power = code.call("fmuladd", power, fraction, coefficient)
-        integers = ir.VectorType(ir.IntType(bits), exponent.count)
-        scale = build.shl(
-            build.bitcast(rounded, integers), integers([limits.nmant] * exponent.count)
-        )
-        scaled = build.bitcast(build.add(build.bitcast(power, integers), scale), code.row_type)
+        shift = code.constant(limits.nmant, ir.IntType(bits))
+        scale = build.shl(build.bitcast(rounded, shift.type), shift)
+        scaled = build.bitcast(build.add(build.bitcast(power, shift.type), scale), code.row_type)
         normal = build.fcmp_ordered(">", row, code.constant(limits.minexp + 2))
         return build.select(normal, scaled, code.constant(0))
 

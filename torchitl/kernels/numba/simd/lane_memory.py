@@ -18,9 +18,9 @@ def _define_load(rows: int) -> Any:
     def load(_: Any, array: Any, index: Any) -> Any:
         lanes = Lanes(array.dtype, rows)
 
-        def emit(code: Emitter, *place: Any) -> list[Any]:
-            steps = range(0, rows * lanes.count, lanes.count)
-            return [code.load(code.address(*place, step=step), code.row_type) for step in steps]  # type: ignore[misc]
+        def emit(code: Emitter, array: Any, index: Any) -> list[Any]:
+            first, steps = code.address(array, index), range(0, rows * lanes.count, lanes.count)
+            return [code.load(code.moved(first, step), code.row_type) for step in steps]
 
         return typed(lanes, lanes, (array, index), emit)
 
@@ -37,10 +37,8 @@ def load_column(_: Any, array: Any, index: Any) -> Any:
     lanes = Lanes(array.dtype, ROWS)
 
     def emit(code: Emitter, array: Any, index: Any) -> list[Any]:
-        return [
-            code.splat(code.load(code.address(array, index, row), code.row_type.element))
-            for row in range(ROWS)
-        ]
+        first, kind = code.address(array, index), code.row_type.element
+        return [code.splat(code.load(code.moved(first, row), kind)) for row in range(ROWS)]
 
     return typed(lanes, lanes, (array, index), emit)
 
@@ -50,8 +48,9 @@ def store(_: Any, array: Any, index: Any, block: Any) -> Any:
     """Write a block's rows one after the other."""
 
     def emit(code: Emitter, array: Any, index: Any, block: Any) -> None:
+        first = code.address(array, index)
         for row, vector in enumerate(code.rows(*block)):
-            code.store(code.address(array, index, row * code.lanes.count), vector)
+            code.store(code.moved(first, row * code.lanes.count), vector)
 
     return typed(types.none, block, (array, index, block), emit)
 
@@ -107,7 +106,8 @@ def add_transposed_square(_: Any, source: Any, start: Any, target: Any, place: A
 
     def emit(code: Emitter, source: Any, start: Any, target: Any, place: Any) -> None:
         kind = ir.VectorType(code.row_type.element, SQUARE)
-        rows = [code.load(code.address(source, start, down=row), kind) for row in range(SQUARE)]
+        start, place = code.address(source, start), code.address(target, place)
+        rows = [code.load(code.moved(start, down=row), kind) for row in range(SQUARE)]
         half = SQUARE // 2
         weave = [index // 2 + index % 2 * SQUARE for index in range(SQUARE)]
         for _ in range(SQUARE.bit_length() - 1):  # perfect shuffles, log2(SQUARE) times
@@ -120,7 +120,7 @@ def add_transposed_square(_: Any, source: Any, start: Any, target: Any, place: A
                 for row in range(SQUARE)
             ]
         for row, vector in enumerate(rows):
-            code.accumulate(code.address(target, place, down=row), vector)
+            code.accumulate(code.moved(place, down=row), vector)
 
     return typed(types.none, Lanes(source.dtype, 1), (source, start, target, place), emit)
 

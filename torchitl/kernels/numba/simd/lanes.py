@@ -7,6 +7,7 @@ rows, and are never reordered or contracted. `lane_math` and `lane_memory` have 
 operations.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -49,9 +50,16 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, lanes, ir.ArrayType(row, lanes.rows))
 
 
+@functools.cache
+def _vector(element: Any, numbers: tuple[float, ...]) -> Any:
+    """A constant. Spelling one out takes llvmlite far longer than an instruction."""
+    return ir.VectorType(element, len(numbers))([element(number) for number in numbers])
+
+
 class Address(NamedTuple):
     pointer: Any
-    array: Any
+    width: Any  # the length of the array's last axis
+    ends: Any  # of the array, where indices are checked
 
 
 class Emitter:
@@ -73,11 +81,11 @@ class Emitter:
         first = self.builder.insert_element(self.row_type(ir.Undefined), scalar, _INT32(0))
         return self.shuffle(first, first, [0] * self.lanes.count)
 
-    def constant(self, number: float) -> Any:
-        return self.row_type([self.row_type.element(number)] * self.lanes.count)
+    def constant(self, number: float, element: Any = None) -> Any:
+        return _vector(element or self.row_type.element, (number,) * self.lanes.count)
 
     def shuffle(self, left: Any, right: Any, picks: Any) -> Any:
-        return self.builder.shuffle_vector(left, right, ir.VectorType(_INT32, len(picks))(picks))
+        return self.builder.shuffle_vector(left, right, _vector(_INT32, tuple(picks)))
 
     def smaller(self, left: Any, right: Any) -> Any:
         return self.builder.select(self.builder.fcmp_ordered("<", left, right), left, right)
@@ -92,21 +100,25 @@ class Emitter:
         )
         return self.builder.call(function, operands)
 
-    def address(
-        self, array: tuple[Any, Any], index: tuple[Any, Any], step: int = 0, down: int = 0
-    ) -> Address:
-        """Of the entry at the index, moved along the last axis and down the one before it."""
-        view = self.context.make_array(array[0])(self.context, self.builder, array[1])
-        indices = [
-            self.context.cast(self.builder, value, kind, types.intp)
-            for kind, value in zip(
-                index[0], cgutils.unpack_tuple(self.builder, index[1]), strict=True
-            )
-        ]
-        if down:
-            indices[-2] = self.builder.add(indices[-2], indices[-2].type(down))
-        first = cgutils.get_item_pointer(self.context, self.builder, array[0], view, indices)
-        return Address(self.builder.gep(first, [_INT32(step)]), view)
+    def address(self, array: tuple[Any, Any], index: tuple[Any, Any]) -> Address:
+        """Of the entry at the index. numba's own way emits several times the instructions."""
+        build, (kind, value) = self.builder, array
+        assert kind.layout == "C", "lanes need a contiguous array"
+        field = self.context.data_model_manager[kind].get_field_position
+        data, offset = build.extract_value(value, field("data")), cgutils.intp_t(0)
+        for axis, own in zip(range(kind.ndim), index[0], strict=True):
+            step = self.context.cast(build, build.extract_value(index[1], axis), own, types.intp)
+            width = build.extract_value(value, [field("shape"), axis])
+            offset = build.add(build.mul(offset, width), step) if axis else step
+        ends = None
+        if config.BOUNDSCHECK:
+            ends = data, build.gep(data, [build.extract_value(value, field("nitems"))])
+        return Address(build.gep(data, [offset]), width, ends)
+
+    def moved(self, address: Address, step: int = 0, down: int = 0) -> Address:
+        """Along the last axis, or down the one before it."""
+        offset = self.builder.mul(address.width, address.width.type(down)) if down else _INT32(step)
+        return address._replace(pointer=self.builder.gep(address.pointer, [offset]))
 
     def load(self, address: Address, kind: Any) -> Any:
         return self.builder.load(self._pointer(address, kind), align=4)
@@ -116,16 +128,11 @@ class Emitter:
 
     def _pointer(self, address: Address, kind: Any) -> Any:
         """Under `NUMBA_BOUNDSCHECK=1`, what it points to must lie within its array."""
-        pointer = self.builder.bitcast(address.pointer, kind.as_pointer())
-        if config.BOUNDSCHECK:
-            build, array = self.builder, address.array
-            ends = (
-                array.data,
-                pointer,
-                build.gep(pointer, [_INT32(1)]),
-                build.gep(array.data, [array.nitems]),
-            )
-            low, first, end, high = (build.ptrtoint(each, cgutils.intp_t) for each in ends)
+        build = self.builder
+        pointer = build.bitcast(address.pointer, kind.as_pointer())
+        if address.ends:
+            ends = *address.ends, pointer, build.gep(pointer, [_INT32(1)])
+            low, high, first, end = (build.ptrtoint(each, cgutils.intp_t) for each in ends)
             outside = build.or_(
                 build.icmp_unsigned("<", first, low), build.icmp_unsigned(">", end, high)
             )
