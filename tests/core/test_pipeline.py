@@ -1,8 +1,13 @@
-"""The trimmed compiler frees what it allocates, and nothing that it borrows."""
+"""Compiled code frees what it allocates, and does not depend on the order of calls."""
+
+import importlib
+import inspect
 
 import pytest
+from numba.extending import is_jitted
 
-from tests.processes import output_of, start
+from tests.processes import PACKAGE, output_of, start
+from torchitl._core.code_cache import _names_in
 
 _CODE = """
     import numpy as np
@@ -47,3 +52,23 @@ _CODE = """
 def test_every_array_is_freed_once(tmp_path):
     process = start(_CODE, NUMBA_NRT_STATS="1", NUMBA_CACHE_DIR=str(tmp_path))
     assert output_of(process) == "17.0 True 0"
+
+
+def _helpers_of(compiled):
+    names, scope = _names_in(compiled.py_func.__code__), compiled.py_func.__globals__
+    scopes = [scope, *(vars(scope[name]) for name in names if inspect.ismodule(scope.get(name)))]
+    for used in (each[name] for each in scopes for name in names if name in each):
+        if is_jitted(used) and "fastmath" not in used.targetoptions:
+            yield from (used, *_helpers_of(used))
+
+
+def test_the_callers_of_a_helper_agree_on_reordering():
+    helpers = {False: set(), True: set()}
+    for path in PACKAGE.rglob("*.py"):
+        if "_core.jit import" in path.read_text("utf-8"):
+            name = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+            for each in filter(is_jitted, vars(importlib.import_module(name)).values()):
+                if "fastmath" in each.targetoptions:
+                    helpers[bool(each.targetoptions["fastmath"])].update(_helpers_of(each))
+    assert all(helpers.values())
+    assert not helpers[False] & helpers[True]

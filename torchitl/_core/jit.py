@@ -40,7 +40,10 @@ def jit_reordered(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def jit_helper(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a function that only compiled functions call. It is cached as a part of them."""
+    """Compile a function that only compiled functions call. It is cached as a part of them.
+
+    Its sums may be reordered if its first caller's may, so all its callers must agree on that.
+    """
     return _njit(function, **_INLINED)
 
 

@@ -12,7 +12,7 @@ from torchitl._core.private import Compiler, JITCodeLibrary, ir, passes
 _NEEDLESS_PASSES = {"with_lifting", "nopython_rewrites", "inline_inlinables"}
 
 
-class _Library(JITCodeLibrary):  # type: ignore[misc]
+class _Library(JITCodeLibrary):
     def _optimize_functions(self, module: Any) -> None:
         """Only put variables into registers. The rest is done once, after inlining."""
         module.data_layout = self._codegen._data_layout
@@ -42,7 +42,7 @@ class _HelperLibrary(_Library):
 
 
 @passes.register_pass(mutates_CFG=False, analysis_only=True)
-class _DropReferenceCounts(passes.AnalysisPass):  # type: ignore[misc]
+class _DropReferenceCounts(passes.AnalysisPass):
     """A function that only borrows its caller's arrays needs no atomic counts around them."""
 
     _name = "torchitl_drop_reference_counts"
@@ -77,7 +77,7 @@ class _DropReferenceCounts(passes.AnalysisPass):  # type: ignore[misc]
         return False
 
 
-class Pipeline(Compiler):  # type: ignore[misc]
+class Pipeline(Compiler):
     """For functions that Python calls."""
 
     library_class = _Library

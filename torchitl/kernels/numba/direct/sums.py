@@ -9,7 +9,7 @@ from torchitl.kernels.numba.arrays import Array, Extent, Job, Sums, of_sets
 from torchitl.kernels.numba.direct.products import products_pay, sum_by_products
 from torchitl.kernels.numba.direct.sweeps import add_moments, raise_shifts
 
-_LIKE = {4: np.empty((0, 0, 0), np.float32), 8: np.empty((0, 0, 0), np.float64)}
+_LIKE: dict[int, Array] = {size: np.empty((0, 0, 0), f"f{size}") for size in (4, 8)}
 
 
 def direct_sums(job: Job, sums: Sums) -> None:
@@ -70,8 +70,8 @@ def add_tiles(
     mirrored = y is None or of_y.size > 0 or None
     radial, squared = second.shape[2] == 1 or None, second.shape[2] > 1 or None
     add_moments(
-        x, job.columns, y is None, sigma, weights, shifts, offsets, skip, mirrored, radial, squared,
-        like, size, listed, zeroth[:, :, None], first, second, of_y,
+        x, x if y is None else y, y is None, sigma, weights, shifts, offsets, skip,
+        mirrored, radial, squared, like, size, listed, zeroth[:, :, None], first, second, of_y,
     )  # fmt: skip
 
 

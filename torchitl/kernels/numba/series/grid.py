@@ -91,7 +91,7 @@ def locate(
 @jit_helper
 def window(place: float, size: int) -> tuple[int, float]:
     """A point's first node in its cell, and its place between two nodes, from -1/2 to 1/2."""
-    first = np.int64(place * size)
+    first: Any = np.int64(place * size)
     first = first if first < size else size - 1
     return first, place * size - first - 0.5
 

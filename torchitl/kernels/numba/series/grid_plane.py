@@ -1,6 +1,6 @@
 """Spreading and gathering in a plane. See `grid`."""
 
-from torchitl._core.jit import jit, jit_helper
+from torchitl._core.jit import jit_helper, jit_reordered
 from torchitl.kernels.numba.arrays import Array
 from torchitl.kernels.numba.series.grid import factors_at, window
 from torchitl.kernels.numba.simd.lane_math import fma, full_row, row_sum
@@ -19,7 +19,7 @@ def _fill_factors(place: float, profile: Array, terms: Array, axis: int, factors
     return first
 
 
-@jit
+@jit_reordered
 def spread(
     cells: Array, places: Array, weights: Array | None, profile: Array, terms: Array, grid: Array
 ) -> None:
@@ -37,7 +37,7 @@ def spread(
                 store(grid, at, fma(along, factors[0, 0, row], load_row(grid, at)))
 
 
-@jit
+@jit_reordered
 def gather(
     cells: Array,
     places: Array,
