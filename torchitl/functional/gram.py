@@ -1,13 +1,11 @@
 """Matrix-based entropy and information from the user's own Gram matrices, of any kernel."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from torchitl._core.devices import can_read, numpy_view, widest_float
+from torchitl._core.devices import can_read, numpy_view
 from torchitl._core.inputs import (
     as_alpha,
     batch_shape,
@@ -16,7 +14,7 @@ from torchitl._core.inputs import (
     check_tensor,
     result_dtype,
 )
-from torchitl.kernels.operations.spectral_entropy import check_matrix_size, spectral_entropy
+from torchitl.kernels.operations.matrix_entropies import matrix_entropies
 
 
 def gram_entropy(gram: Tensor, *, alpha: float) -> Tensor:
@@ -36,7 +34,7 @@ def gram_entropy(gram: Tensor, *, alpha: float) -> Tensor:
         >>> gram_entropy(torch.eye(4), alpha=1.01)
         tensor(1.3863)
     """
-    return _combined(_checked({"gram": gram}), as_alpha(alpha))
+    return _entropies(_checked({"gram": gram}), (1,), alpha)
 
 
 def gram_joint_entropy(grams: Sequence[Tensor], *, alpha: float) -> Tensor:
@@ -48,7 +46,7 @@ def gram_joint_entropy(grams: Sequence[Tensor], *, alpha: float) -> Tensor:
         >>> gram_joint_entropy([torch.eye(4), torch.ones(4, 4)], alpha=2)
         tensor(1.3863)
     """
-    return _combined(_checked_list(grams), as_alpha(alpha))
+    return _entropies(_checked_list(grams), (1, *[0] * len(grams)), alpha)
 
 
 def gram_conditional_entropy(gram_x: Tensor, gram_y: Tensor, *, alpha: float) -> Tensor:
@@ -60,8 +58,7 @@ def gram_conditional_entropy(gram_x: Tensor, gram_y: Tensor, *, alpha: float) ->
         >>> gram_conditional_entropy(torch.eye(4), torch.ones(4, 4), alpha=2)
         tensor(1.3863)
     """
-    grams, alpha = _checked({"gram_x": gram_x, "gram_y": gram_y}), as_alpha(alpha)
-    return _combined(grams, alpha, less=[1])
+    return _entropies(_checked({"gram_x": gram_x, "gram_y": gram_y}), (1, 0, -1), alpha)
 
 
 def gram_mutual_information(gram_x: Tensor, gram_y: Tensor, *, alpha: float) -> Tensor:
@@ -74,7 +71,7 @@ def gram_mutual_information(gram_x: Tensor, gram_y: Tensor, *, alpha: float) -> 
         >>> gram_mutual_information(torch.eye(4), labels[:, None] == labels, alpha=1)
         tensor(0.6931)
     """
-    return _total_correlation(_checked({"gram_x": gram_x, "gram_y": gram_y}), as_alpha(alpha))
+    return _entropies(_checked({"gram_x": gram_x, "gram_y": gram_y}), (-1, 1, 1), alpha)
 
 
 def gram_total_correlation(grams: Sequence[Tensor], *, alpha: float) -> Tensor:
@@ -86,44 +83,12 @@ def gram_total_correlation(grams: Sequence[Tensor], *, alpha: float) -> Tensor:
         >>> gram_total_correlation([torch.eye(4)] * 3, alpha=2)
         tensor(2.7726)
     """
-    return _total_correlation(_checked_list(grams), as_alpha(alpha))
+    return _entropies(_checked_list(grams), (-1, *[1] * len(grams)), alpha)
 
 
-def _total_correlation(grams: list[Tensor], alpha: float) -> Tensor:
-    return 0 - _combined(grams, alpha, less=range(len(grams)))  # a plain minus could give -0
-
-
-def _combined(grams: list[Tensor], alpha: float, less: Sequence[int] = ()) -> Tensor:
-    """The entropy of the matrices' elementwise product, less the entropies of some of them."""
-    result = result_dtype(*grams)
-    dtype = result if alpha == 2 else widest_float(grams[0].device)
-    if alpha != 2:
-        check_matrix_size(
-            torch.broadcast_shapes(*(gram.shape[:-2] for gram in grams)), grams[0].shape[-1]
-        )
-    scaled = [_unit_scaled(gram.to(dtype)) for gram in grams]
-
-    def entropy(indices: Sequence[int]) -> Tensor:
-        matrix, entries = scaled[indices[0]], dtype
-        for index in indices[1:]:
-            matrix = matrix * scaled[index]
-        if alpha == 2:
-            trace = matrix.diagonal(0, -2, -1).sum(-1)
-            return 2 * trace.log() - (matrix * matrix).sum((-2, -1)).log()
-        for own in [grams[index].dtype for index in indices]:
-            if own.is_floating_point and torch.finfo(own).eps > torch.finfo(entries).eps:
-                entries = own
-        return spectral_entropy(matrix, alpha, entries, result)
-
-    value = entropy(range(len(grams)))
-    for index in less:
-        value = value - entropy([index])
-    return value.to(result)
-
-
-def _unit_scaled(gram: Tensor) -> Tensor:
-    largest = gram.detach().diagonal(0, -2, -1).amax(-1)
-    return gram / largest.where(largest > 0, math.nan)[..., None, None]
+def _entropies(grams: list[Tensor], signs: tuple[int, ...], alpha: float) -> Tensor:
+    variables = [(gram, None) for gram in grams]
+    return matrix_entropies(variables, signs, as_alpha(alpha), result_dtype(*grams))
 
 
 def _checked_list(grams: Sequence[Tensor]) -> list[Tensor]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from torchitl._core.inputs import as_alpha, as_points, check_list
@@ -11,11 +10,8 @@ from torchitl.functional._joint import aligned, joint, two_variables
 from torchitl.functional._parzen import Parzen
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import log_mean_kernel_near_one
-from torchitl.kernels.operations.gram import Gram, gram_matrix, log_trace_of_power
+from torchitl.kernels.operations.matrix_entropies import matrix_entropies
 from torchitl.kernels.operations.measures import entropy_at_own_width
-from torchitl.kernels.operations.spectral_entropy import check_matrix_size, spectral_entropy
-
-_WHOLE_ORDERS = (3, 4, 5, 6, 7, 8)  # up to four products, which cost less than eigenvalues
 
 
 def matrix_entropy(x: Tensor, sigma: Sigma, *, alpha: float) -> Tensor:
@@ -44,8 +40,7 @@ def matrix_entropy(x: Tensor, sigma: Sigma, *, alpha: float) -> Tensor:
         value = entropy_at_own_width(as_points("x", x), matrix=True)
         if value is not None:
             return value
-    p = one_set(x, sigma)
-    return p.result(_entropies([p], [(0,)], alpha)[0])
+    return _entropies([one_set(x, sigma)], (1,), alpha)
 
 
 def matrix_joint_entropy(
@@ -62,8 +57,7 @@ def matrix_joint_entropy(
         >>> matrix_joint_entropy(x, y, 1.0, alpha=1)
         tensor(0.9977)
     """
-    p, q = two_variables(x, y, sigma, sigma_y)
-    return p.result(_entropies([p, q], [(0, 1)], as_alpha(alpha))[0])
+    return _entropies(two_variables(x, y, sigma, sigma_y), (1, 0, 0), as_alpha(alpha))
 
 
 def matrix_conditional_entropy(
@@ -80,9 +74,7 @@ def matrix_conditional_entropy(
         >>> matrix_conditional_entropy(x, y, 1.0, alpha=1)
         tensor(0.1704)
     """
-    p, q = two_variables(x, y, sigma, sigma_y)
-    both, of_y = _entropies([p, q], [(0, 1), (1,)], as_alpha(alpha))
-    return p.result(both - of_y)
+    return _entropies(two_variables(x, y, sigma, sigma_y), (1, 0, -1), as_alpha(alpha))
 
 
 def matrix_mutual_information(
@@ -107,7 +99,7 @@ def matrix_mutual_information(
         >>> matrix_mutual_information(x, y, 1.0, alpha=1)
         tensor(0.6143)
     """
-    return _total_correlation(two_variables(x, y, sigma, sigma_y), as_alpha(alpha))
+    return _entropies(two_variables(x, y, sigma, sigma_y), (-1, 1, 1), as_alpha(alpha))
 
 
 def matrix_total_correlation(
@@ -139,34 +131,22 @@ def matrix_total_correlation(
         f"variables[{index}]": one_set(samples, own, name=f"variables[{index}]")  # type: ignore[arg-type]
         for index, (samples, own) in enumerate(zip(variables, sigmas, strict=True))
     }
-    return _total_correlation(aligned(estimates), as_alpha(alpha))
+    return _entropies(aligned(estimates), (-1, *[1] * len(variables)), as_alpha(alpha))
 
 
-def _total_correlation(estimates: list[Parzen], alpha: float) -> Tensor:
-    every = range(len(estimates))
-    together, *apart = _entropies(estimates, [every, *zip(every)], alpha)
-    return estimates[0].result(sum(apart, -together))
-
-
-def _entropies(
-    variables: Sequence[Parzen], subsets: Sequence[Sequence[int]], alpha: float
-) -> list[Tensor]:
-    """The joint entropy of each subset of the variables."""
-    if alpha == 2:  # Σλ² is the mean of K², which is a kernel of half the variance
-        joints = [joint([variables[index] for index in subset]) for subset in subsets]
-        return [-log_mean_kernel_near_one(p.points, p.sigma / 2) for p in joints]
+def _entropies(variables: Sequence[Parzen], signs: tuple[int, ...], alpha: float) -> Tensor:
+    """See `matrix_entropies`."""
     first = variables[0]
-    check_matrix_size(first.points.shape[:-2], first.points.shape[-2])
-    grams = [gram_matrix(Gram(p.points, p.sigma, p.dtype)) for p in variables]
-    entropies = []
-    for subset in subsets:
-        matrix = grams[subset[0]]
-        for index in subset[1:]:
-            matrix = matrix * grams[index]
-        if alpha in _WHOLE_ORDERS and matrix.dtype == torch.float64:
-            entropies.append(log_trace_of_power(matrix, int(alpha)) / (1 - alpha))
-        else:
-            entropies.append(
-                spectral_entropy(matrix, alpha, matrix.dtype, first.dtype, gaussian=True)
-            )
-    return entropies
+    if alpha != 2:
+        return matrix_entropies([(p.points, p.sigma) for p in variables], signs, alpha, first.dtype)
+
+    def log_sum_of_squares(p: Parzen) -> Tensor:
+        """Σλ² is the mean of K², which is a kernel of half the variance."""
+        return log_mean_kernel_near_one(p.points, p.sigma / 2)
+
+    value = log_sum_of_squares(joint(variables))
+    value = -value if signs[0] > 0 else value
+    for p, sign in zip(variables, signs[1:], strict=False):
+        if sign:
+            value = value - log_sum_of_squares(p) if sign > 0 else value + log_sum_of_squares(p)
+    return first.result(value)

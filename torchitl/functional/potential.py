@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from torchitl._core.inputs import check_tensor, exceeds
@@ -10,6 +9,7 @@ from torchitl.functional._estimates import one_set, set_and_queries, two_sets
 from torchitl.functional._parzen import normalised, per_sample
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import kernel_pull
+from torchitl.kernels.operations.pairwise_forces import PairwiseForces, forces_of_pairs
 
 MAX_PAIRWISE_ELEMENTS = 2**28
 
@@ -175,10 +175,5 @@ def pairwise_forces(x: Tensor, sigma: Sigma) -> Tensor:
             f"x of shape {tuple(x.shape)} has {elements} pairwise force components, and the limit "
             f"is {MAX_PAIRWISE_ELEMENTS}; information_forces gives their means in linear memory"
         )
-    width = p.sigma[..., None, :] if isinstance(p.sigma, Tensor) else p.sigma
-    t = (p.points[..., None, :, :] - p.points[..., :, None, :]) / (2 * width)
     unit = p.log_density_unit(instead="the gradient of quadratic_entropy")
-    exponent = per_sample(per_sample(unit)) - (t * t).sum(-1)
-    # The normaliser may overflow, and a sample must still not pull on itself.
-    kernel = exponent.clamp(max=math.log(torch.finfo(t.dtype).max) - 1).exp().to(t.dtype)
-    return p.result(kernel[..., None] * t / width)
+    return p.result(forces_of_pairs(PairwiseForces(p.points, p.sigma, unit)))

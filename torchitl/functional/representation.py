@@ -98,5 +98,5 @@ def effective_rank(x: Tensor, *, alpha: float = 1.0, weights: Tensor | None = No
     if alpha == 2:
         rank = 1 / matrix.square().sum((-2, -1))
     else:
-        rank = spectral_entropy(matrix, alpha, matrix.dtype, result).exp()
+        rank = spectral_entropy(matrix, alpha, matrix.dtype).exp()
     return rank.masked_fill(is_zero, 0).to(result)

@@ -10,8 +10,9 @@ from torchitl.kernels.numba.fast_forms.gram import cka, gram
 from torchitl.kernels.numba.fast_forms.hsic import dependence, dependence_at_own_widths
 from torchitl.kernels.numba.fast_forms.mmd import mmd
 from torchitl.kernels.numba.fast_forms.pair_median import pair_median
+from torchitl.kernels.numba.fast_forms.pairwise_forces import pairwise_forces
 from torchitl.kernels.numba.fast_forms.rms_width import rms_width
-from torchitl.kernels.numba.fast_forms.spectral_entropy import spectral_entropy
+from torchitl.kernels.numba.fast_forms.spectral_entropy import matrix_entropies, spectral_entropy
 from torchitl.kernels.numba.moments import moments
 from torchitl.kernels.numba.two_pass.slope import field_slope
 from torchitl.kernels.operations.cauchy_schwarz import CSDivergence
@@ -19,6 +20,7 @@ from torchitl.kernels.operations.correntropy import Correntropy
 from torchitl.kernels.operations.gram import Gram
 from torchitl.kernels.operations.hsic import CKA, HSIC
 from torchitl.kernels.operations.log_sum import FieldSlope, LogSum
+from torchitl.kernels.operations.matrix_entropies import MatrixEntropies
 from torchitl.kernels.operations.measures import (
     CSInformation,
     DependenceAtOwnWidths,
@@ -28,6 +30,7 @@ from torchitl.kernels.operations.measures import (
 from torchitl.kernels.operations.mee import MEE, MEEWithWidths
 from torchitl.kernels.operations.mmd import MMD
 from torchitl.kernels.operations.pair_median import PairMedian
+from torchitl.kernels.operations.pairwise_forces import PairwiseForces
 from torchitl.kernels.operations.rms_width import RmsWidth
 from torchitl.kernels.operations.shared import SharedFields
 from torchitl.kernels.operations.spectral_entropy import SpectralEntropy
@@ -53,9 +56,11 @@ BACKEND = Backend(
         PairMedian: pair_median,
         MMD: mmd,
         HSIC: dependence,
+        PairwiseForces: pairwise_forces,
         CKA: cka,
         Gram: gram,
         SpectralEntropy: spectral_entropy,
+        MatrixEntropies: matrix_entropies,
         DependenceAtOwnWidths: dependence_at_own_widths,
         CSInformation: dependence,
         QuadraticEntropy: entropy.quadratic_entropy,

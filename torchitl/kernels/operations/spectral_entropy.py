@@ -24,23 +24,19 @@ def check_matrix_size(batch: torch.Size, count: int) -> None:
         )
 
 
-def spectral_entropy(
-    matrix: Tensor, alpha: float, entries: torch.dtype, result: torch.dtype, gaussian: bool = False
-) -> Tensor:
+def spectral_entropy(matrix: Tensor, alpha: float, entries: torch.dtype) -> Tensor:
     """Of the eigenvalues of a symmetric (..., N, N) matrix over its trace."""
-    return _entropy(SpectralEntropy(matrix, alpha, entries, result, gaussian))
+    return _entropy(SpectralEntropy(matrix, alpha, entries))
 
 
 class SpectralEntropy(NamedTuple):
     matrix: Tensor
     alpha: float
     entries: torch.dtype  # in which the matrix was computed
-    result: torch.dtype
-    gaussian: bool  # whether it is known to be a Gaussian kernel's
 
 
 def _with_pullback(arguments: SpectralEntropy, wanted: Wanted, backend: Backend) -> Result:
-    matrix, alpha, entries, _, _ = arguments
+    matrix, alpha, entries = arguments
     spectrum = Spectrum.of(matrix, alpha, entries, vectors=bool(wanted))
     entropy = spectrum.entropy()
     if not wanted:
@@ -52,15 +48,10 @@ def _with_pullback(arguments: SpectralEntropy, wanted: Wanted, backend: Backend)
 
 
 def from_eigenvectors(vectors: Tensor, slopes: Tensor) -> Tensor:
-    """The gradient by the matrix. The vectors may be those of the largest eigenvalues only.
-
-    What the slopes share is a multiple of the identity, and needs no rounding.
-    """
-    rank = vectors.shape[-1]
-    common = slopes.narrow(-1, rank // 2 if rank == slopes.shape[-1] else 0, 1)
+    """The gradient by the matrix. What the slopes share needs no rounding, as it is diagonal."""
+    common = slopes.narrow(-1, slopes.shape[-1] // 2, 1)
     with without_autocast(vectors):
-        scaled = vectors * (slopes[..., -rank:] - common).to(vectors.dtype)[..., None, :]
-        gradient = (scaled @ vectors.mT).to(slopes.dtype)
+        gradient = vectors * (slopes - common)[..., None, :] @ vectors.mT
     gradient.diagonal(0, -2, -1).add_(common)
     return gradient
 
@@ -70,7 +61,7 @@ def _second_order_entropy(arguments: SpectralEntropy) -> Tensor:
 
     Differentiating the eigenvectors instead would divide by the gaps between eigenvalues.
     """
-    matrix, alpha, entries, _, _ = arguments
+    matrix, alpha, entries = arguments
     spectrum = Spectrum.of(matrix, alpha, entries)
     entropy = spectrum.entropy()
     step = matrix - matrix.detach()

@@ -1,122 +1,121 @@
-"""The entropy of a matrix's eigenvalues, by the cheapest solver that keeps its gradient exact."""
+"""The entropies of matrices' eigenvalues, from their tridiagonal forms in float64."""
 
+import functools
 import math
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from torchitl._core.devices import numpy_view
-from torchitl._core.jit import jit, jit_reordered
+from torchitl._core.jit import jit
 from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba.arrays import Array
+from torchitl.kernels.numba.matrices.kernels import gaussian, given
+from torchitl.kernels.numba.matrices.measure import of_matrices
+from torchitl.kernels.numba.matrices.padded import zeros
+from torchitl.kernels.numba.matrices.resolvents import fill_entropies
+from torchitl.kernels.numba.matrices.tridiagonal import Tridiagonal
+from torchitl.kernels.operations.gram import MAX_NORM_FOR_PRODUCT
+from torchitl.kernels.operations.matrix_entropies import MatrixEntropies
 from torchitl.kernels.operations.spectral_entropy import SpectralEntropy, from_eigenvectors
-from torchitl.kernels.spectrum import eigen, rounding_of
+from torchitl.kernels.spectrum import rounding_of
 
-_MIN_SIZE_FOR_SHORTCUTS = 48
+_EPS = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.float64)}
 
 
 def spectral_entropy(arguments: SpectralEntropy, wanted: Wanted) -> Result | None:
     """It declines a matrix that is not finite, or not positive semi-definite."""
-    matrix, alpha, entries, result, gaussian = arguments
-    matrix, count = matrix.detach(), matrix.shape[-1]
-    stack = np.ascontiguousarray(numpy_view(matrix)).reshape(-1, count, count)
-    summary = np.empty((4, len(stack)))
-    if not (len(stack) and _summarise(stack, summary)):
+    matrix, alpha, entries = arguments
+
+    def measure(
+        stacks: list[Array], needs: list[bool], _: slice
+    ) -> tuple[Array, list[Array]] | None:
+        found = _entropies(stacks[0], matrix.shape[-1], alpha, entries, 1, needs[0])
+        return found and (found[0], [found[1]])
+
+    return of_matrices(arguments, wanted, {"matrix": None}, given, measure, matrix.dtype)
+
+
+def matrix_entropies(arguments: MatrixEntropies, wanted: Wanted) -> Result | None:
+    """It declines as `spectral_entropy` does."""
+    x, y, sigma, _, signs, alpha, result = arguments
+    count, names = x.shape[-2], {"x": "sigma"} if y is None else {"x": "sigma", "y": "sigma_y"}
+    entries = x.dtype if sigma is None else torch.float64
+
+    def measure(
+        stacks: list[Array], needs: list[bool], _: slice
+    ) -> tuple[Array, list[Array]] | None:
+        joint = stacks[0] if y is None else stacks[0] * stacks[1]
+        found = _entropies(joint, count, alpha, entries, signs[0], any(needs))
+        if found is None:
+            return None
+        values, slopes = found[0], [found[1]] * len(stacks)
+        for own, sign in enumerate(signs[1:]):
+            if needs[own]:
+                slopes[own] = slopes[own] * stacks[1 - own]
+            if sign:
+                found = _entropies(stacks[own], count, alpha, entries, sign, needs[own])
+                if found is None:
+                    return None
+                values += found[0]
+                if needs[own]:
+                    slopes[own] += found[1]
+        return values, slopes
+
+    if sigma is None:
+        return of_matrices(arguments, wanted, dict.fromkeys(names), given, measure, result)
+    kernel = functools.partial(gaussian, spread=2, max_norm=MAX_NORM_FOR_PRODUCT[result])
+    return of_matrices(arguments, wanted, names, kernel, measure, result)
+
+
+def _entropies(
+    stack: Array, count: int, alpha: float, entries: torch.dtype, sign: int, gradient: bool
+) -> tuple[Array, Array] | None:
+    """Times the sign, with their gradients if those are wanted."""
+    reduced = Tridiagonal.of(stack, count, _EPS.get(entries, _EPS[torch.float32]))
+    if reduced is None:
         return None
-    found = None
-    if result == torch.float32 and alpha >= 1 and count >= _MIN_SIZE_FOR_SHORTCUTS:
-        found = _in_float32(stack, summary, alpha, bool(wanted))
-        # What is left out of a linear kernel would show in the gradient, by its square root.
-        if found is None and len(stack) == 1 and (gaussian or not wanted):
-            found = _of_low_rank(stack[0], summary, bool(wanted))
-    values, vectors = found or _eigen(stack, bool(wanted))
-    entropies, slopes = np.empty(len(stack)), np.empty((len(stack), count))
-    rounding = rounding_of(entries, matrix.dtype, count)
-    if not _fill_entropies(values, summary[0], alpha, *rounding, entropies, slopes):
+    values, slopes = np.empty(len(stack)), zeros(len(stack) * gradient, count, count)
+    rounding, factors = rounding_of(entries, torch.float64, count), sign / reduced.traces
+    bands, norms = reduced.bands, reduced.norms
+    # Resolvents blur the eigenvalues that are rounding, of which half precision has too many.
+    smooth = 1 <= alpha < 2 and entries in _EPS
+    if not (
+        (smooth and fill_entropies(bands, norms, rounding[0], alpha - 1, factors, values, slopes))
+        or _by_eigenvalues(bands, norms, rounding, alpha, factors, values, slopes)
+    ):
         return None
-
-    def pullback(grad: Tensor) -> dict[str, Tensor]:
-        scaled = torch.from_numpy(slopes * numpy_view(grad.detach()).reshape(-1, 1))
-        return {"matrix": from_eigenvectors(vectors, scaled).view(matrix.shape)}
-
-    return torch.from_numpy(entropies.reshape(matrix.shape[:-2])), pullback
+    if gradient:
+        reduced.turn_back(slopes)
+    return values if sign > 0 else 0 - values, slopes
 
 
-def _eigen(stack: Array, vectors: bool) -> tuple[Array, Tensor]:
-    values, basis = eigen(torch.from_numpy(stack), vectors)
-    return np.ascontiguousarray(values.numpy(), np.float64), basis
+def _by_eigenvalues(
+    bands: Array, norms: Array, rounding: tuple[float, ...], alpha: float,
+    factors: Array, entropies: Array, upper: Array,
+) -> bool:  # fmt: skip
+    """As `resolvents.fill_entropies`, for any order."""
+    from scipy.linalg import eigh_tridiagonal
 
-
-def _in_float32(
-    stack: Array, summary: Array, alpha: float, vectors: bool
-) -> tuple[Array, Tensor] | None:
-    """A float32 eigensolver is twice as fast, but blurs eigenvalues below 1e-7 of the largest.
-
-    The gradient stays within 1e-5 if the matrix is not near all ones, and small eigenvalues either
-    count for little or do not occur. One near the identity is shifted, to keep its digits.
-    """
-    from scipy.linalg.lapack import spotrf
-
-    (_, diagonal, mean, bound), count = summary, stack.shape[-1]
-    if alpha > 8 or (mean > diagonal / 2).any():
-        return None
-    single, sparse = stack.astype(np.float32), count * mean < 2 * diagonal
-    for matrix, is_sparse, most in zip(single, sparse, bound, strict=True):
-        if alpha < 1.5 or is_sparse:
-            lowered = matrix.copy()
-            lowered.ravel()[:: count + 1] -= (1e-3 if is_sparse else 1e-4) * most
-            if spotrf(lowered.T, lower=True, clean=False, overwrite_a=True)[1]:
-                return None
-    # The solver fails on a diagonal of 0, so as much of it stays as the rest of a row amounts to.
-    shift = np.maximum(0, (2 - 1e-9) * diagonal - bound)[:, None]
-    single.reshape(len(stack), -1)[:, :: count + 1] = stack.diagonal(0, 1, 2) - shift
-    values, basis = _eigen(single, vectors)
-    return values + shift, basis
-
-
-def _of_low_rank(matrix: Array, summary: Array, vectors: bool) -> tuple[Array, Tensor] | None:
-    """From a thin L with L Lᵀ near the matrix, if any. In few dimensions most eigenvalues are 0."""
-    from scipy.linalg.lapack import dpstrf
-
-    # A wide kernel has a small entropy, and the part left out must be small beside that. Among
-    # few samples, the small eigenvalue of one close pair weighs more in the gradient.
-    contrast = summary[1, 0] - summary[2, 0]
-    tolerance = max(min(1e-8, 4e-14 * len(matrix) ** 2) * contrast, 1e-12)
-    triangle, order, rank, _ = dpstrf(matrix.T, tolerance, lower=True)
-    if not (contrast > 1e-4 and 0 < rank <= 0.75 * len(matrix)):
-        return None
-    rows = np.tril(triangle[:, :rank])[order.argsort()]
-    # The factorisation also stops early at a matrix that is not positive semi-definite.
-    if abs(np.einsum("ij,ij->i", rows, rows) - matrix.diagonal()).max() > 2 * tolerance:
-        return None
-    factor, values = torch.from_numpy(rows[None]), np.zeros((1, len(matrix)))
-    top, basis = eigen(factor.mT @ factor, vectors)
-    values[:, -rank:] = top.numpy()
-    return values, factor @ (basis / top.sqrt()) if vectors else basis
-
-
-@jit_reordered
-def _summarise(stack: Array, summary: Array) -> bool:
-    """Each norm, mean diagonal, mean, and bound on the eigenvalues. False unless all are finite."""
-    count = stack.shape[1]
-    for s in range(len(stack)):
-        squares = trace = total = bound = 0.0
-        for i in range(count):
-            row = 0.0
-            for j in range(count):
-                entry = stack[s, i, j]
-                squares, total, row = squares + entry * entry, total + entry, row + abs(entry)
-            trace, bound = trace + stack[s, i, i], max(bound, row)
-        if not 0 < squares < math.inf:
-            return False
-        summary[0, s], summary[1, s] = math.sqrt(squares), trace / count
-        summary[2, s], summary[3, s] = total / count / count, bound
+    sets, _, count = bands.shape
+    found: list[Any] = [
+        eigh_tridiagonal(diagonal, beside[:-1], not upper.size, check_finite=False)
+        for diagonal, beside in bands
+    ]
+    spectra = np.array([each[0] for each in found] if upper.size else found)
+    slopes = np.empty((sets, count))
+    if not _of_spectra(spectra, norms, alpha, *rounding, entropies, slopes):
+        return False
+    if upper.size:
+        vectors = torch.from_numpy(np.array([each[1] for each in found]))
+        gradient = from_eigenvectors(vectors, torch.from_numpy(slopes * factors[:, None])).triu_()
+        gradient.diagonal(0, 1, 2).mul_(0.5)
+        upper[:, :count, :count] = gradient.numpy()
     return True
 
 
 @jit
-def _fill_entropies(
+def _of_spectra(
     spectra: Array,
     norms: Array,
     alpha: float,

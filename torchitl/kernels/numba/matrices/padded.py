@@ -1,0 +1,118 @@
+"""Stacks of float64 matrices, padded with zeros to whole registers, and their products."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from torchitl._core.jit import jit
+from torchitl._core.threads import thread_count, thread_map
+from torchitl.kernels.numba.arrays import Array
+from torchitl.kernels.numba.simd.lane_math import fma, full_block
+from torchitl.kernels.numba.simd.lane_memory import (
+    SQUARE,
+    add_row,
+    add_transposed_square,
+    aligned_zeros,
+    load_column,
+    load_row,
+    store,
+)
+from torchitl.kernels.numba.simd.lanes import FLOAT64_LANES as LANES
+from torchitl.kernels.numba.simd.lanes import ROWS
+
+# Adding this keeps products from becoming subnormal, which some processors take 100 cycles for.
+NOT_SUBNORMAL = 1e-100
+_PRODUCTS_PER_NANOSECOND = 50
+_TILE = max(LANES, SQUARE)
+_TERMS_IN_CACHE = 128
+_FLOAT64 = np.zeros(1)
+
+
+@jit
+def zeros(sets: int, rows: int, columns: int) -> Array:
+    """A row is an odd number of cache lines, or a column would crowd into a few cache sets."""
+    shape = sets, -(-rows // _TILE) * _TILE, -(-columns // _TILE) * _TILE + SQUARE
+    return aligned_zeros(shape, _FLOAT64)
+
+
+def in_parts(function: Callable[..., None], products: float, *arguments: Any) -> None:
+    """Call `function(*arguments, part, parts)` on as many threads as its multiply-adds pay for."""
+    parts = thread_count(products / _PRODUCTS_PER_NANOSECOND)
+    if parts == 1:
+        function(*arguments, 0, 1)
+    else:
+        thread_map(lambda part: function(*arguments, part, parts), range(parts))
+
+
+def product(left: Array, right: Array, rows: int, terms: int, *, upper: bool = False) -> Array:
+    """`leftᵀ right`, where left is terms x rows. With `upper`, tiles below the diagonal stay 0.
+
+    BLAS has half of this speed where it does not use AVX-512, as MKL on AMD's processors.
+    """
+    result = zeros(len(left), rows, right.shape[2] - SQUARE)
+    in_parts(_add_product, result.size * terms, left, right, rows, terms, upper, result)
+    return result
+
+
+def upper_products(points: Array, count: int, dimensions: int) -> Array:
+    """The inner products of the rows, from the tiles of `LANES` on the diagonal upwards."""
+    columns = zeros(len(points), dimensions, count)
+    _add_transpose(points, columns)
+    return product(columns, columns, count, dimensions, upper=True)
+
+
+def inner_products(points: Array, count: int, dimensions: int) -> Array:
+    """All of them."""
+    products = upper_products(points, count, dimensions)
+    _halve_diagonal_tiles(products)
+    symmetrise(products)
+    return products
+
+
+@jit
+def _halve_diagonal_tiles(stack: Array) -> None:
+    for s in range(len(stack)):
+        for i in range(stack.shape[1]):
+            place = s, i, i // LANES * LANES
+            store(stack, place, load_row(stack, place) * 0.5)
+
+
+@jit
+def _add_product(
+    left: Array, right: Array, rows: int, terms: int, upper: bool, result: Array,
+    part: int, parts: int,
+) -> None:  # fmt: skip
+    block = aligned_zeros((ROWS, LANES), result)
+    for s in range(len(result)):
+        for start in range(0, terms, _TERMS_IN_CACHE):
+            for j in range(part * LANES, result.shape[2] - SQUARE, parts * LANES):
+                for i in range(0, min(j + LANES, rows) if upper else rows, ROWS):
+                    total = full_block(result, 0)
+                    for k in range(start, min(start + _TERMS_IN_CACHE, terms)):
+                        total = fma(load_column(left, (s, k, i)), load_row(right, (s, k, j)), total)
+                    store(block, (0, 0), total)
+                    for row in range(ROWS):
+                        add_row(result, (s, i + row, j), load_row(block, (row, 0)))
+
+
+@jit
+def _add_transpose(source: Array, target: Array) -> None:
+    for s in range(len(source)):
+        for j in range(0, target.shape[1], SQUARE):
+            for i in range(0, source.shape[1], SQUARE):
+                add_transposed_square(source, (s, i, j), target, (s, j, i))
+
+
+@jit
+def symmetrise(stack: Array) -> None:
+    """Add to each matrix its own transpose."""
+    for s in range(len(stack)):
+        for i in range(0, stack.shape[1], SQUARE):
+            for j in range(0, i, SQUARE):
+                add_transposed_square(stack, (s, i, j), stack, (s, j, i))
+                for row in range(SQUARE):
+                    for column in range(SQUARE):
+                        stack[s, np.uintp(i + row), np.uintp(j + column)] = 0
+                add_transposed_square(stack, (s, j, i), stack, (s, i, j))
+            add_transposed_square(stack, (s, i, i), stack, (s, i, i))
