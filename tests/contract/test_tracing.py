@@ -51,8 +51,6 @@ def test_a_graph_captured_without_gradients_serves_other_samples(measure, captur
 
 def test_an_exported_graph_serves_any_number_of_samples(measure):
     example, other = (measure.arguments(2, sigma="robust_rms", shrink=each) for each in (7, 3))
-    if not measure.per_set:  # torch cannot prove that a quantile's index lies within the errors
-        example["sigma"] = other["sigma"] = 0.75
     module = Wrapper(measure, example)
     tensors = module.tensors(example)
     counts = {len(each): torch.export.Dim(f"n{len(each)}", min=4) for each in tensors}

@@ -190,6 +190,68 @@ def test_a_learned_width_gets_its_gradient(backend, sigma, weighted):
         assert_near(gradients[name], slopes[name], 1e-5)
 
 
+@pytest.mark.parametrize("sigma", [0.03, 1.0, 2.5, 4.0, 8.0, 20.0, 60.0])
+@pytest.mark.parametrize("wanted", [["input"], ["input", "sigma"]])
+@pytest.mark.parametrize("count", [7, 600])
+def test_the_series_keeps_its_digits_under_any_kernel(sigma, wanted, count):
+    """From one grid, to two, to float64."""
+    target = torch.empty(count, 1).exponential_() + 3 * sigma
+    arguments = {"input": 0 * target + 3 * sigma, "target": target, "sigma": torch.tensor(sigma)}
+    exact = {name: each.double() for name, each in arguments.items()}
+    expected, slopes = value_and_gradients(dense.mee_loss, exact | {"tail": 0.0}, wanted)
+    with torchitl.use_backend("numba"):
+        value, gradients = value_and_gradients(F.mee_loss, arguments | {"tail": 0.0}, wanted)
+    assert_near(value, expected, 2e-6)
+    assert_near(gradients["input"], slopes["input"], 3e-6)
+    if "sigma" in wanted:
+        assert_near(gradients["sigma"], slopes["sigma"], 1e-5, floor=0.1 / max(sigma, 1) ** 3)
+
+
+@pytest.mark.parametrize("loss", [F.mee_loss, F.correntropy_loss])
+@pytest.mark.parametrize("bad", [0.0, -1.0, torch.nan, torch.inf])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_learned_width_that_went_wrong_is_refused(loss, bad, reduction):
+    for sigma in (torch.tensor(bad), torch.tensor([1.0, bad])):
+        with pytest.raises(ValueError, match="sigma must be positive and finite"):
+            loss(*torch.randn(2, 9, 2), sigma.requires_grad_(), reduction=reduction)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(3, 700, 5), (3, 2, 1100)])
+@pytest.mark.parametrize(
+    "form", ["one", "per output", "per set", "per set and output", "more sets"]
+)
+@pytest.mark.parametrize("scale", [1e-25, 1e-2, 1, 1e5])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_correntropy_is_its_formula_under_any_width(dtype, shape, form, scale, reduction):
+    def expected(input, target, sigma):
+        losses = -(-(((target - input) / sigma) ** 2) / 2).expm1()
+        return losses if reduction == "none" else losses.mean()
+
+    sizes = {"one": (), "per output": shape[2:], "per set": (3, 1, 1), "more sets": (2, 1, 1, 1)}
+    sigma = scale * (0.5 + torch.rand(sizes.get(form, (3, 1, shape[2])), dtype=dtype))
+    target = min(scale, 1) * torch.empty(shape, dtype=dtype).cauchy_()
+    arguments = {"input": 0 * target, "target": target, "sigma": sigma}
+    exact = {name: each.double() for name, each in arguments.items()}
+    for wanted in (["input"], ["target", "sigma"]):
+        reference, slopes = value_and_gradients(expected, exact, wanted)
+        value, gradients = value_and_gradients(
+            F.correntropy_loss, arguments | {"reduction": reduction}, wanted
+        )
+        tolerance = 1e-5 if dtype == torch.float32 else 1e-13
+        assert_near(value, reference, tolerance)
+        for name in wanted:
+            assert_near(gradients[name], slopes[name], tolerance)
+
+
+def test_correntropy_gives_a_far_error_no_pull_at_all():
+    for dtype in (torch.float32, torch.float64):
+        input = torch.zeros(300, dtype=dtype, requires_grad=True)
+        value = F.correntropy_loss(input, torch.logspace(1, 38, 300, dtype=dtype), 1.0)
+        assert value.item() == pytest.approx(1)
+        assert not torch.autograd.grad(value, input)[0].any()
+
+
 @each_backend
 @pytest.mark.parametrize("loss", [F.mee_loss, F.correntropy_loss])
 @pytest.mark.parametrize("sigma", [None, 1.0, "silverman"])

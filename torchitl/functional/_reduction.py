@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from torchitl._core.autograd import vjp
+from torchitl._core.autograd import needs_gradient
 from torchitl._core.devices import can_read
 from torchitl._core.inputs import check_device, check_tensor
 from torchitl._core.private import is_tracing
@@ -20,6 +20,8 @@ Reduction = Literal["mean", "sum", "none"]
 
 # Of a named tuple with the fields input, target, weights and sigma.
 Loss = Callable[[Any], Tensor]
+# From such a tuple to an operation and its arguments, in which a rule has become a width.
+Prepare = Callable[[Any], tuple[Operation[Any], Any]]
 
 _DIFFERENTIABLE = ("input", "target", "sigma")
 
@@ -68,8 +70,24 @@ def sample_weights(weights: Tensor, requirement: str) -> Tensor:
     return weights.mean(-1).where(alike, math.nan)
 
 
+def is_ready_width(sigma: Tensor, input: Tensor, outputs: int) -> bool:
+    """Whether it is one valid width, or one for each output. Reshaping costs an autograd node."""
+    if sigma.ndim > 1 or sigma.dtype != input.dtype or not (input.is_cpu and can_read(sigma)):
+        return False
+    widths = sigma.tolist() if sigma.ndim else [sigma.item()]
+    return len(widths) in (1, outputs) and min(widths) > 0 and sum(widths) < math.inf
+
+
 def summed(loss: Tensor, input: Tensor, weights: Tensor | None) -> Tensor:
     return loss * (input.numel() if weights is None else weights.sum())
+
+
+def reduced(prepare: Prepare, arguments: Any) -> Tensor:
+    """The weighted mean loss. Only its reference has a gradient by the weights."""
+    operation, prepared = prepare(arguments)
+    if arguments.weights is not None and needs_gradient([arguments.weights]):
+        return operation.reference(prepared)
+    return operation(prepared)
 
 
 class Unreduced:
@@ -81,12 +99,12 @@ class Unreduced:
 
     Args:
         arguments: A class of named tuples that no other `Operation` takes.
-        loss: The weighted mean loss.
+        prepare: Gives the operation of the weighted mean loss, and leaves tensors as they are.
         elements: Values in the input's shape whose weighted mean is the loss.
     """
 
-    def __init__(self, arguments: type, loss: Loss, elements: Loss) -> None:
-        self.arguments, self.loss, self.elements = arguments, loss, elements
+    def __init__(self, arguments: type, prepare: Prepare, elements: Loss) -> None:
+        self.arguments, self.prepare, self.elements = arguments, prepare, elements
         self.operation: Operation[Any] = Operation(
             arguments,
             reference=self._reference,
@@ -122,11 +140,13 @@ class Unreduced:
         return values.where(finite, errors.detach().abs())
 
     def _portable(self, arguments: Any, wanted: Wanted, backend: Backend) -> Result:
-        def pullback(grad: Tensor) -> Mapping[str, Tensor]:
-            weights = grad.abs()
+        def pullback(grad: Tensor) -> Mapping[str, Tensor | None]:
+            has_signs = not (can_read(grad) and grad.min().item() >= 0)
+            weights = grad.abs() if has_signs else grad
             with use_backend(backend.name):
-                weighted = vjp(self.loss, arguments._replace(weights=weights), wanted)[1]
-                return _with_signs(weighted(weights.sum()), grad)
+                loss, weighted = self.prepare(arguments._replace(weights=weights))
+            gradients = loss.gradients(weighted, wanted, backend.name, weights.sum())
+            return _with_signs(gradients, grad) if has_signs else gradients
 
         with use_backend(backend.name), torch.no_grad():
             return self._values(arguments), pullback
@@ -157,14 +177,15 @@ class _Reweighted(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         def loss(tensors: dict[str, Tensor]) -> Tensor:
-            return ctx.unreduced.loss(ctx.build(weights=grad.abs(), **tensors, **ctx.constants))
+            arguments = ctx.build(weights=grad.abs(), **tensors, **ctx.constants)
+            return reduced(ctx.unreduced.prepare, arguments)
 
         saved = dict(zip(_DIFFERENTIABLE, ctx.saved_tensors, strict=False))
         found = _with_signs(torch.func.vjp(loss, saved)[1](grad.abs().sum())[0], grad)
         return None, None, found["input"], found["target"], None, found.get("sigma")
 
 
-def _with_signs(gradients: Mapping[str, Tensor], grad: Tensor) -> dict[str, Tensor]:
+def _with_signs(gradients: Mapping[str, Any], grad: Tensor) -> dict[str, Tensor]:
     """An element that is maximised counts in the statistics like any other, but pulls away."""
     return {
         name: gradient * (grad.sum().sign() if name == "sigma" else grad.sign())

@@ -1,11 +1,11 @@
 """Correntropy: the kernel between paired samples."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchitl._core.autograd import needs_gradient
 from torchitl._core.inputs import check_flag, paired, result_dtype
 from torchitl.functional._estimates import in_one_space
 from torchitl.functional._joint import check_same_count
@@ -15,6 +15,8 @@ from torchitl.functional._reduction import (
     Unreduced,
     check_reduction,
     element_weights,
+    is_ready_width,
+    reduced,
     sample_weights,
     summed,
 )
@@ -22,7 +24,7 @@ from torchitl.functional._sigma import Sigma, checked_sigma, is_fixed_number, re
 from torchitl.kernels import Width
 from torchitl.kernels.engine import Operation
 from torchitl.kernels.means import weighted_mean
-from torchitl.kernels.operations.correntropy import WIDTH_PER_MEDIAN, Correntropy
+from torchitl.kernels.operations.correntropy import WIDTH_PER_MEDIAN, Correntropy, CorrentropyOfEach
 from torchitl.kernels.operations.error_statistics import (
     as_shares,
     kept_errors,
@@ -101,15 +103,18 @@ def correntropy_loss(
     """
     predicted, wanted = paired(input=input, target=target)
     check_reduction(reduction)
-    if isinstance(sigma, Tensor) and is_fixed_number(sigma):
-        sigma = sigma.item()
     sigma = None if sigma is None else checked_sigma("sigma", sigma)
+    if isinstance(sigma, Tensor) and (
+        is_fixed_number(sigma)
+        or not is_ready_width(sigma, predicted, input.shape[-1] if input.ndim > 1 else 1)
+    ):
+        sigma = resolve_sigma("sigma", sigma, [_as_samples(predicted.detach())], [None])
     weights = None if weights is None else element_weights(weights, predicted)
     arguments = Correntropy(predicted, wanted, weights, sigma)
     if reduction == "none":
         loss = _unreduced(arguments, separable=isinstance(sigma, (float, Tensor)))
     else:
-        loss = _loss(arguments)
+        loss = reduced(_prepared, arguments)
         loss = summed(loss, input, weights) if reduction == "sum" else loss
     return loss if loss.dtype == input.dtype else loss.to(result_dtype(input, target))
 
@@ -131,44 +136,49 @@ class UnreducedCorrentropy(Correntropy):
     """The same arguments, for a loss in the input's shape."""
 
 
-def _loss(arguments: Correntropy) -> Tensor:
-    _, _, weights, sigma = arguments
-    has_fast_form = (sigma is None or isinstance(sigma, float)) and not needs_gradient([weights])
-    return _operation(arguments) if has_fast_form else _reference(arguments)
+def _as_samples(values: Tensor) -> Tensor:
+    return values if values.ndim > 1 else values.reshape(-1, 1)
+
+
+def _prepared(arguments: Correntropy) -> tuple[Operation[Any], Correntropy]:
+    """See `Prepare`."""
+    input, target, weights, sigma = arguments
+    if isinstance(sigma, str) or callable(sigma):
+        errors, shares = kept_errors(input.detach(), target.detach(), weights), None
+        if weights is not None:
+            # A rule asks only which samples are there.
+            present = sample_weights(
+                _as_samples(weights != 0).to(errors.dtype),
+                "leave out whole samples, as a rule for sigma sees all outputs together; "
+                "the default sigma and a fixed one allow any gaps",
+            )
+            shares = per_set(present)[0]
+        sigma = resolve_sigma("sigma", sigma, [_as_samples(errors)], [shares])
+    return _mean, Correntropy(input, target, weights, sigma)
 
 
 def _reference(arguments: Correntropy) -> Tensor:
-    losses, weights = _elements(arguments), arguments.weights
+    losses, weights = _reference_of_each(arguments), arguments.weights
     return losses.mean() if weights is None else (losses * as_shares(weights)).sum()
 
 
-def _elements(arguments: Correntropy) -> Tensor:
+def _reference_of_each(arguments: Correntropy) -> Tensor:
     input, target, weights, sigma = arguments
-    shape = input.shape if input.ndim > 1 else (-1, 1)
-    errors = kept_errors(input, target, weights).reshape(shape)
-    weights = None if weights is None else weights.reshape(shape)
+    errors, width = _as_samples(kept_errors(input, target, weights)), sigma
     if sigma is None:
-        width: Width = welsch_widths(errors, weights)
-    else:
-        shares = None
-        if weights is not None and not isinstance(sigma, (float, Tensor)):
-            # A rule asks only which samples are there.
-            present = (weights != 0).to(errors.dtype)
-            shares = per_set(
-                sample_weights(
-                    present,
-                    "leave out whole samples, as a rule for sigma sees all outputs together; "
-                    "the default sigma and a fixed one allow any gaps",
-                )
-            )[0]
-        width = resolve_sigma("sigma", sigma, [errors], [shares])
+        width = welsch_widths(errors, None if weights is None else _as_samples(weights))
+    elif isinstance(sigma, float) and torch.compiler.is_compiling():
+        width = resolve_sigma("sigma", sigma, [errors], [None])
     losses = -_exponents(errors, math.sqrt(2) * width).expm1()
     losses = losses * width if sigma is None else losses
     return losses if input.ndim > 1 else losses.reshape(losses.shape[:-2] + input.shape)
 
 
-_unreduced = Unreduced(UnreducedCorrentropy, lambda each: _loss(Correntropy(*each)), _elements)
-_operation = Operation(Correntropy, reference=_reference, result=None)
+_mean = Operation(Correntropy, reference=_reference, result=None)
+_of_each = Operation(CorrentropyOfEach, reference=_reference_of_each, result=None)
+_unreduced = Unreduced(
+    UnreducedCorrentropy, _prepared, lambda each: _of_each(CorrentropyOfEach(*_prepared(each)[1]))
+)
 
 
 def _exponents(differences: Tensor, width: Width) -> Tensor:

@@ -1,16 +1,19 @@
 """The minimum error entropy loss."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from torchitl._core.autograd import needs_gradient
-from torchitl._core.devices import can_read, widest_float
+from torchitl._core.devices import widest_float
 from torchitl._core.inputs import as_number, as_positive, paired, result_dtype
 from torchitl.functional._reduction import (
     Reduction,
     Unreduced,
     check_reduction,
     element_weights,
+    is_ready_width,
+    reduced,
     summed,
 )
 from torchitl.functional._sigma import Sigma, checked_sigma, is_fixed_number, resolve_sigma
@@ -86,15 +89,19 @@ def mee_loss(
     """
     predicted, wanted = paired(input=input, target=target)
     sigma, width, tail = checked_settings(sigma, width, tail, output_dim)
-    if isinstance(sigma, Tensor) and is_fixed_number(sigma):
-        sigma = as_positive("sigma", sigma.item())
+    axis = _output_axis(output_dim, input)
+    if isinstance(sigma, Tensor):
+        if is_fixed_number(sigma):
+            sigma = as_positive("sigma", sigma.item())
+        elif not is_ready_width(sigma, predicted, 1 if axis is None else input.shape[axis]):
+            sigma = _given_widths(output_rows(predicted.detach(), axis), None, sigma)
     if weights is not None:
         weights = element_weights(weights, predicted)
-    arguments = MEE(predicted, wanted, weights, sigma, width, tail, _output_axis(output_dim, input))
+    arguments = MEE(predicted, wanted, weights, sigma, width, tail, axis)
     if reduction == "mean":
-        loss = _loss(arguments)
+        loss = reduced(_prepared, arguments)
     elif reduction == "sum":
-        loss = summed(_loss(arguments), input, weights)
+        loss = summed(reduced(_prepared, arguments), input, weights)
     else:
         check_reduction(reduction)
         loss = _unreduced(arguments)
@@ -178,10 +185,10 @@ def _losses(errors: Tensor, shares: Tensor | None, settings: MEE) -> Tensor:
 
     if settings.sigma is None:
         sigma: Width = settings.width * spread
-    elif isinstance(settings, MEEWithWidths):
-        sigma = settings.sigma
+    elif isinstance(settings.sigma, Tensor):
+        sigma = settings.sigma.reshape(-1, 1).expand_as(spread)
     else:
-        sigma = _given_widths(errors, shares, settings.sigma)
+        sigma = settings.sigma
     # A kernel that is wider than the bulk pulls like the MSE up to σ, so r must cover that range.
     within = mean((centred / sigma).clamp(-1, 1).square(), shares)
     size = spread.maximum((sigma * within.detach().sqrt()).detach()).hypot(location.detach())
@@ -220,32 +227,26 @@ def _gradient_only(value: Tensor) -> Tensor:
     return value - value.detach()
 
 
-_operation = Operation(
-    MEE,
-    reference=_reference,
-    result=lambda each: each.input.new_empty(
-        per_output(each.input, each.output_dim).shape[: each.each_output]
-    ),
-)
+def _result(arguments: MEE) -> Tensor:
+    input = arguments.input
+    return input.new_empty(per_output(input, arguments.output_dim).shape[: arguments.each_output])
 
 
-_with_widths = Operation(MEEWithWidths, reference=_reference, result=None)
+_operation = Operation(MEE, reference=_reference, result=_result)
+_with_widths = Operation(MEEWithWidths, reference=_reference, result=_result)
 
 
-def _loss(arguments: MEE) -> Tensor:
-    input, target, weights, sigma, width, _, axis, _ = arguments
-    if weights is not None and needs_gradient([weights]):
-        return _reference(arguments)
-    if sigma is None or isinstance(sigma, float):
-        return _operation(arguments)
-    if not can_read(input):
-        return _reference(arguments)
-    errors = output_rows(target.detach() - input.detach(), axis)
-    weights = None if weights is None else output_rows(weights, axis)
-    widths = kernel_widths(errors, weights, sigma, width)
-    if not isinstance(widths, Tensor):
-        widths = errors.new_full((len(errors), 1), widths)
-    return _with_widths(MEEWithWidths(*arguments)._replace(sigma=widths))
+def _prepared(arguments: MEE) -> tuple[Operation[Any], MEE]:
+    """See `Prepare`."""
+    input, target, weights, sigma, width, tail, axis, each_output = arguments
+    if isinstance(sigma, str) or callable(sigma):
+        errors = output_rows(target.detach() - input.detach(), axis)
+        rows = None if weights is None else output_rows(weights, axis)
+        sigma = kernel_widths(errors, rows, sigma, width)
+    elif type(arguments) is MEE and (sigma is None or isinstance(sigma, float)):
+        return _operation, arguments
+    loss = _with_widths if isinstance(sigma, Tensor) else _operation
+    return loss, loss.arguments(input, target, weights, sigma, width, tail, axis, each_output)
 
 
 class UnreducedMEE(MEE):
@@ -258,10 +259,10 @@ def _elements(arguments: UnreducedMEE) -> Tensor:
     input, target, weights, _, _, _, axis, _ = arguments
     sizes = kept_errors(input, target, weights).abs()
     shares = None if weights is None else per_set(output_rows(as_shares(weights), axis))[0]
-    means = mean(output_rows(sizes, axis), shares)
-    losses = _loss(MEE(*arguments)._replace(each_output=True))[:, None]
+    means = mean(output_rows(sizes, axis), shares).flatten()
+    losses = reduced(_prepared, arguments._replace(each_output=True))
     shape = [-1 if index == axis else 1 for index in range(input.ndim)]
-    return sizes * (losses / means).where(means != 0, 0).reshape(shape)
+    return sizes * (losses / means).masked_fill(means == 0, 0).reshape(shape)
 
 
-_unreduced = Unreduced(UnreducedMEE, lambda arguments: _loss(MEE(*arguments)), _elements)
+_unreduced = Unreduced(UnreducedMEE, _prepared, _elements)

@@ -16,7 +16,7 @@ from torchitl.kernels.numba.fast_forms.spectral_entropy import matrix_entropies,
 from torchitl.kernels.numba.moments import moments
 from torchitl.kernels.numba.two_pass.slope import field_slope
 from torchitl.kernels.operations.cauchy_schwarz import CSDivergence
-from torchitl.kernels.operations.correntropy import Correntropy
+from torchitl.kernels.operations.correntropy import Correntropy, CorrentropyOfEach
 from torchitl.kernels.operations.gram import Gram
 from torchitl.kernels.operations.hsic import CKA, HSIC
 from torchitl.kernels.operations.log_sum import FieldSlope, LogSum
@@ -52,6 +52,7 @@ BACKEND = Backend(
         MEE: mee.loss,
         MEEWithWidths: mee.loss,
         Correntropy: correntropy.loss,
+        CorrentropyOfEach: correntropy.loss,
         RmsWidth: rms_width,
         PairMedian: pair_median,
         MMD: mmd,

@@ -15,4 +15,8 @@ class Correntropy(NamedTuple):
     input: Tensor
     target: Tensor
     weights: Tensor | None  # as for `MEE`
-    sigma: Any  # a fast form gets only a float or None
+    sigma: Any  # a fast form gets no rule; a tensor broadcasts against (..., 1, d)
+
+
+class CorrentropyOfEach(Correntropy):
+    """The same arguments, for each element's loss. Weights enter only its width and its gaps."""

@@ -55,7 +55,7 @@ class MEE(NamedTuple):
 
 
 class MEEWithWidths(MEE):
-    """The same arguments, with a `sigma` for each output, (K, 1), that may take a gradient."""
+    """The same arguments, with a tensor as `sigma`: one width, or one for each output."""
 
 
 def least_spread(dtype: torch.dtype) -> float:
@@ -68,12 +68,16 @@ def largest_error(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).max / 256
 
 
-def pullback_of(slopes: Tensor, wanted: Wanted) -> Pullback:
-    """From the loss's gradient by its input."""
+def pullback_of(slopes: Tensor, wanted: Wanted, by_sigma: Tensor | None = None) -> Pullback:
+    """From the loss's gradients by its input and its width."""
 
     def pullback(grad: Tensor) -> dict[str, Tensor]:
+        gradients = {} if by_sigma is None else {"sigma": by_sigma.mul_(grad)}
         gradient = slopes.mul_(grad)
-        gradients = {"input": gradient} if "input" in wanted else {}
-        return gradients | {"target": -gradient} if "target" in wanted else gradients
+        if "input" in wanted:
+            gradients["input"] = gradient
+        if "target" in wanted:
+            gradients["target"] = -gradient
+        return gradients
 
     return pullback

@@ -77,11 +77,14 @@ def _points_per_cell(quadrature: Quadrature, dimensions: int) -> float:
 
 
 @functools.cache
-def window_profile(quadrature: Quadrature) -> tuple[Array, Array]:
-    """The `profile` and `terms` of `grid`. The polynomials are more exact than the rule."""
+def window_profile(quadrature: Quadrature, shift: float = 0.0) -> tuple[Array, Array]:
+    """The `profile` and `terms` of `grid`. The polynomials are more exact than the rule.
+
+    `shift` moves the nodes back by that fraction of their spacing.
+    """
     terms = 8 if quadrature is COARSE else 14
     places = np.polynomial.chebyshev.chebpts1(4 * terms) / 2
-    steps = places[:, None] + (quadrature.window - 1) / 2 - np.arange(quadrature.window)
+    steps = places[:, None] + shift + (quadrature.window - 1) / 2 - np.arange(quadrature.window)
     u = quadrature.spacing * steps
     factors = [each * np.exp(-2 * u * u) for each in (1, 2 * u, 4 * u * u - 0.5)]
     profile = [np.polyfit(places, each, terms - 1)[::-1] for each in factors]

@@ -3,38 +3,63 @@
 Order replaces `grid`'s hash table. The points in the gap between two nodes are one run, which
 spreads by the sums of its powers, and gathers from one polynomial. An empty stretch of the line is
 cut to one window, so outliers cost no more than other points.
+
+Under a wide kernel the total is near its maximum, and what it lacks is all that counts. A second
+grid, midway between the nodes of the first, then cancels the rule's aliasing. The second moment
+always needs it.
 """
 
+import math
+
 import numpy as np
+import torch
 
 from torchitl._core.jit import jit_helper, jit_reordered
 from torchitl.kernels.numba.arrays import Array
 from torchitl.kernels.numba.series.series import window_profile
 from torchitl.kernels.numba.simd.lane_math import fma, full_row
-from torchitl.kernels.numba.simd.lane_memory import add_row, aligned_zeros, load_row, store
+from torchitl.kernels.numba.simd.lane_memory import (
+    SQUARE,
+    add_row,
+    aligned_zeros,
+    evaluate_polynomials,
+    load_row,
+    store,
+)
 from torchitl.kernels.numba.simd.lanes import FLOAT64_LANES
+from torchitl.kernels.operations.sums import NEAR_ONE
 from torchitl.kernels.quadrature import COARSE
 
 _WINDOW, _SPACING, _NORMALISER = COARSE.window, COARSE.spacing, COARSE.normaliser
-_SPREADING, _FIRST_MOMENT = window_profile(COARSE)[0][:2]  # (power, node)
-_TERMS = len(_SPREADING)  # 8, which the inner loops write out
-_GATHERING = np.zeros((_WINDOW, max(_TERMS, FLOAT64_LANES)))  # (node, power), in whole rows
-_GATHERING[:, :_TERMS] = _NORMALISER * _FIRST_MOMENT.T
+# (grid, moment, power, node) and (grid, node, power), in whole rows.
+_PROFILES = np.array([window_profile(COARSE, shift)[0] for shift in (0.0, 0.5)])
+_TERMS = _PROFILES.shape[2]  # 8, which the inner loops write out
+_GATHERING = np.zeros((2, _WINDOW, max(_TERMS, FLOAT64_LANES)))
+_GATHERING[..., :_TERMS] = _NORMALISER * _PROFILES[:, 1].mT
+# Unlike NumPy's, torch's memory starts on a cache line.
+_PROFILES, _GATHERING = (
+    torch.tensor(each, device="cpu").numpy() for each in (_PROFILES, _GATHERING)
+)
+
+_ONE_GRID_UP_TO = math.exp(NEAR_ONE)  # of the mean kernel
+LEAST_DEFICIT = 1e-3  # of the mean kernel from 1, of which two grids still give six digits
 
 _REACH = 1024  # gaps this near the median's are found in a table, and others by bisection
-_STRIDE = 16  # at which the end of a run is sought first
+_STRIDE = 16  # points that are passed over at once, if no run starts among them
+_BLOCK = 512  # points that gather together
 
 
 def sorted_line_sums(
-    points: Array, ordered: Array, weights: Array | None, sigmas: Array, first: Array
+    points: Array, ordered: Array, weights: Array | None, sigmas: Array, first: Array, second: Array
 ) -> Array:
-    """Return each set's `Σ_ij w_i w_j K_ij`, and write the points' first moments.
+    """Return each set's `Σ_ij w_i w_j K_ij`. Write that sum times t_ij², and the first moments.
 
-    Arrays are (sets, N), but `sigmas` is (sets, 1), and `first` may be (sets, 0). `ordered` holds
-    the sorted points, and the weights are in that order. A set that is not finite gets NaN.
+    Arrays are (sets, N), but `sigmas` is (sets, 1), and `second` (sets,). Either moment may have no
+    entries. `ordered` holds the sorted points, and the weights are in that order, with a sum of 1.
+    A set that is not finite gets NaN.
     """
     totals, runs = np.empty(len(points)), np.empty(points.shape[1] + 1, np.uint32)
-    _sum_sets(points, ordered, weights, sigmas, _SPREADING, _GATHERING, runs, totals, first)
+    _sum_sets(points, ordered, weights, sigmas, _PROFILES, _GATHERING, runs, totals, first, second)
     return totals
 
 
@@ -44,43 +69,56 @@ def _sum_sets(
     ordered: Array,
     weights: Array | None,
     sigmas: Array,
-    spreading: Array,
+    profiles: Array,
     gathering: Array,
     runs: Array,
     totals: Array,
     first: Array,
+    second: Array,
 ) -> None:
     index = aligned_zeros((2 * _REACH,), runs)
+    slots, places = aligned_zeros((_BLOCK,), runs), aligned_zeros((_BLOCK,), points)
+    mass = np.float64(points.shape[1]) if weights is None else 1.0
+    most_for_one_grid = 0.0 if len(second) else _ONE_GRID_UP_TO * mass * mass
     for s in range(len(points)):
         row, rate = ordered[s], _gaps_per_unit(sigmas[s, 0])
         if not abs(row[0] * rate) + abs(row[-1] * rate) < np.inf:
             totals[s] = np.nan
             continue
         count = _find_runs(row, rate, runs)
-        gaps, nodes = aligned_zeros((count,), totals), aligned_zeros((count,), totals)
+        gaps, nodes = aligned_zeros((count,), totals), aligned_zeros((count,), runs)
+        last = np.int64(0)
         for run in range(count):
             gaps[run] = np.floor(row[runs[run]] * rate)
-            if run:
-                step = gaps[run] - gaps[run - 1]
-                nodes[run] = nodes[run - 1] + np.int64(step if step < _WINDOW else _WINDOW)
+            step = gaps[run] - gaps[run - (run > 0)]
+            nodes[run] = last = last + np.int64(step if step < _WINDOW else _WINDOW)
 
-        grid = aligned_zeros((np.int64(nodes[-1]) + _WINDOW,), totals)
-        for run in range(count):
-            powers = _power_sums(row, weights, s, runs[run], runs[run + 1], rate, gaps[run])
-            for node in range(0, _WINDOW, FLOAT64_LANES):
-                total = full_row(grid, 0)
-                for term in range(_TERMS):
-                    total = fma(load_row(spreading, (term, node)), powers[term], total)
-                add_row(grid, (np.int64(nodes[run]) + node,), total)
-        squares = 0.0
-        for node in range(len(grid)):
-            squares += grid[node] * grid[node]
-        totals[s] = _NORMALISER * squares
+        polynomials = aligned_zeros((count * (first.shape[1] > 0), gathering.shape[2]), totals)
+        squares, products, grids = 0.0, 0.0, 0
+        while grids == 0 or (grids == 1 and _NORMALISER * squares > most_for_one_grid):
+            # The second row, if any, is spread with the second moment's factor.
+            grid = aligned_zeros((1 + (len(second) > 0), last + _WINDOW), totals)
+            for run in range(count):
+                powers = _power_sums(row, weights, s, runs[run], runs[run + 1], rate, gaps[run])
+                for k in range(len(grid)):
+                    for node in range(0, _WINDOW, FLOAT64_LANES):
+                        total = full_row(grid, 0)
+                        for term in range(_TERMS):
+                            profile = load_row(profiles, (grids, 2 * k, term, node))
+                            total = fma(profile, powers[term], total)
+                        add_row(grid, (k, nodes[run] + node), total)
+            for node in range(grid.shape[1]):
+                squares += grid[0, node] * grid[0, node]
+                products += grid[0, node] * grid[len(grid) - 1, node]
+            _add_polynomials(grid[0], nodes, gathering[grids], grids / 2, polynomials)
+            grids += 1
+        totals[s] = _NORMALISER * squares / grids
+        if len(second):
+            second[s] = _NORMALISER * products / grids
 
         if first.shape[1]:
-            polynomials = _polynomials(grid, nodes, gathering)
             middle = np.floor(row[len(row) // 2] * rate)
-            _gather(points[s], rate, gaps, middle, index, runs, polynomials, first[s])
+            _gather(points[s], rate, gaps, middle, index, slots, places, polynomials, first[s])
 
 
 @jit_helper
@@ -93,15 +131,15 @@ def _gaps_per_unit(sigma: float) -> float:
 @jit_helper
 def _find_runs(ordered: Array, rate: float, runs: Array) -> int:
     """Write where each run starts and the last one ends, and return their number."""
-    count = end = 0
-    while end < len(ordered):
-        runs[count], gap = end, np.floor(ordered[np.uint64(end)] * rate)
-        count += 1
-        for step in (_STRIDE, 1):
-            while end + step < len(ordered) and ordered[np.uint64(end + step)] * rate - gap < 1:
-                end += step
-        end += 1
-    runs[count] = end
+    count, previous = 0, np.nan
+    for start in range(0, len(ordered), _STRIDE):
+        end = start + _STRIDE if start + _STRIDE < len(ordered) else len(ordered)
+        if np.floor(ordered[np.uint64(end - 1)] * rate) != previous:
+            for i in range(np.uint64(start), np.uint64(end)):  # no branch, as none can be foreseen
+                gap = np.floor(ordered[i] * rate)
+                runs[np.uint64(count)] = i
+                count, previous = count + (gap != previous), gap
+    runs[count] = len(ordered)
     return count
 
 
@@ -129,17 +167,18 @@ def _place(position: float, gap: float) -> float:
 
 
 @jit_helper
-def _polynomials(grid: Array, nodes: Array, gathering: Array) -> Array:
-    """The first moment in each run's gap, (run, power)."""
-    polynomials = aligned_zeros((len(nodes), gathering.shape[1]), grid)
-    for run in range(len(nodes)):
+def _add_polynomials(
+    grid: Array, nodes: Array, gathering: Array, kept: float, polynomials: Array
+) -> None:
+    """Of the first moment in each run's gap, (run, power). The earlier ones keep a share."""
+    for run in range(len(polynomials)):
         for term in range(0, _TERMS, FLOAT64_LANES):
             total = full_row(grid, 0)
             for node in range(_WINDOW):
-                value = grid[np.uint64(np.int64(nodes[run]) + node)]
+                value = grid[np.uint64(nodes[run] + node)]
                 total = fma(load_row(gathering, (node, term)), value, total)
-            store(polynomials, (run, term), total)
-    return polynomials
+            earlier = load_row(polynomials, (run, term))
+            store(polynomials, (run, term), fma(earlier - total, kept, total))
 
 
 @jit_helper
@@ -150,24 +189,30 @@ def _gather(
     middle: float,
     index: Array,
     slots: Array,
+    places: Array,
     polynomials: Array,
     first: Array,
 ) -> None:
-    """Write the points' first moments. `index` and `slots` are space to work in."""
+    """Write the points' first moments. `index`, `slots` and `places` are space to work in."""
+    table = aligned_zeros((len(gaps), SQUARE), points)
     for run in range(len(gaps)):
         index[_slot(gaps[run], middle)] = run
-    for i in range(len(points)):  # a loop of its own, as only this part can be vectorised
-        position = points[i] * rate
-        gap = np.floor(position)
-        slots[i], first[i] = _slot(gap, middle), _place(position, gap)
-    for i in range(len(points)):
-        slot = slots[i]
-        run = index[slot] if slot else _bisect(gaps, np.floor(points[i] * rate))
-        x, terms = np.float64(first[i]), polynomials[run]
-        square = x * x  # Estrin's scheme, whose products do not wait for each other
-        low = (terms[0] + terms[1] * x) + (terms[2] + terms[3] * x) * square
-        high = (terms[4] + terms[5] * x) + (terms[6] + terms[7] * x) * square
-        first[i] = low + high * (square * square)
+        for term in range(_TERMS):
+            table[run, term] = polynomials[run, term]
+    for start in range(0, len(points), _BLOCK):
+        block, results = points[start : start + _BLOCK], first[start : start + _BLOCK]
+        for i in range(len(block)):  # a loop of its own, as the next cannot be vectorised
+            position = block[i] * rate
+            gap = np.floor(position)
+            slots[i], places[i] = _slot(gap, middle), _place(position, gap)
+        for i in range(len(block)):
+            slots[i] = index[slots[i]] if slots[i] else _bisect(gaps, np.floor(block[i] * rate))
+        for i in range(len(block), len(block) + -len(block) % SQUARE):
+            slots[i], places[i] = 0, 0
+        for i in range(0, len(block), SQUARE):
+            evaluate_polynomials(table, slots, places, (i,))
+        for i in range(len(block)):
+            results[i] = places[i]
 
 
 @jit_helper

@@ -100,6 +100,39 @@ def keep_row_minima(_: Any, array: Any, index: Any, block: Any) -> Any:
     return typed(types.none, block, (array, index, block), emit)
 
 
+def _transposed(code: Emitter, rows: list[Any]) -> list[Any]:
+    half = SQUARE // 2
+    weave = [index // 2 + index % 2 * SQUARE for index in range(SQUARE)]
+    for _ in range(SQUARE.bit_length() - 1):  # perfect shuffles, log2(SQUARE) times
+        rows = [
+            code.shuffle(rows[row // 2], rows[row // 2 + half], [i + row % 2 * half for i in weave])
+            for row in range(SQUARE)
+        ]
+    return rows
+
+
+@intrinsic
+def evaluate_polynomials(_: Any, table: Any, which: Any, places: Any, start: Any) -> Any:
+    """Replace `SQUARE` places by the value there of each one's own polynomial.
+
+    `which` has 32 bits, and names its row of the table: `SQUARE` terms, the lowest first.
+    """
+
+    def emit(code: Emitter, table: Any, which: Any, places: Any, start: Any) -> None:
+        build, kind = code.builder, ir.VectorType(code.row_type.element, SQUARE)
+        numbers, places, rows = code.address(which, start), code.address(places, start), []
+        for step in range(SQUARE):
+            row = build.zext(code.load(code.moved(numbers, step), ir.IntType(32)), cgutils.intp_t)
+            index = types.UniTuple(types.intp, 2), cgutils.pack_array(build, [row, row.type(0)])
+            rows.append(code.load(code.address(table, index), kind))
+        x, (*terms, value) = code.load(places, kind), _transposed(code, rows)
+        for term in reversed(terms):
+            value = code.call("fmuladd", value, x, term)
+        code.store(places, value)
+
+    return typed(types.none, Lanes(table.dtype, 1), (table, which, places, start), emit)
+
+
 @intrinsic
 def add_transposed_square(_: Any, source: Any, start: Any, target: Any, place: Any) -> Any:
     """Add the transpose of `SQUARE` x `SQUARE` entries on the source's last axes to the target."""
@@ -108,18 +141,7 @@ def add_transposed_square(_: Any, source: Any, start: Any, target: Any, place: A
         kind = ir.VectorType(code.row_type.element, SQUARE)
         start, place = code.address(source, start), code.address(target, place)
         rows = [code.load(code.moved(start, down=row), kind) for row in range(SQUARE)]
-        half = SQUARE // 2
-        weave = [index // 2 + index % 2 * SQUARE for index in range(SQUARE)]
-        for _ in range(SQUARE.bit_length() - 1):  # perfect shuffles, log2(SQUARE) times
-            rows = [
-                code.shuffle(
-                    rows[row // 2],
-                    rows[row // 2 + half],
-                    [index + row % 2 * half for index in weave],
-                )
-                for row in range(SQUARE)
-            ]
-        for row, vector in enumerate(rows):
+        for row, vector in enumerate(_transposed(code, rows)):
             code.accumulate(code.moved(place, down=row), vector)
 
     return typed(types.none, Lanes(source.dtype, 1), (source, start, target, place), emit)

@@ -6,38 +6,61 @@ import torch
 from torchitl._core.devices import to_numpy
 from torchitl._core.jit import jit, jit_helper, jit_reordered
 from torchitl.kernels.interface import Result, Wanted
-from torchitl.kernels.numba.arrays import Array
+from torchitl.kernels.numba.arrays import Array, as_widths
+from torchitl.kernels.numba.fast_forms.errors.deficit import deficit, reach
 from torchitl.kernels.numba.fast_forms.errors.weights import sorted_with_weights, total_weight
-from torchitl.kernels.operations.correntropy import WIDTH_PER_MEDIAN, Correntropy
+from torchitl.kernels.numba.simd.lane_memory import aligned_zeros
+from torchitl.kernels.operations.correntropy import WIDTH_PER_MEDIAN, Correntropy, CorrentropyOfEach
 from torchitl.kernels.operations.mee import pullback_of
 
-_LEAST_EXPONENT = -40.0  # below it, `expm1` gives -1 even in float64
+_BLOCK = 1024  # errors that are summed in their own precision
 
 
-def loss(arguments: Correntropy, wanted: Wanted) -> Result:
+def loss(arguments: Correntropy, wanted: Wanted) -> Result | None:
+    """It declines widths that add batch axes, or whose inverses may leave the errors' range."""
     input, target, weights, sigma = arguments
-    outputs = input.shape[-1] if input.ndim > 1 else 1
+    of_each = type(arguments) is CorrentropyOfEach
+    if of_each and "sigma" in wanted:
+        return None
     slopes = (target - input).contiguous().numpy(force=True)
-    errors, sigmas, masses = slopes.reshape(-1, outputs), np.empty(outputs), None
+    errors, masses, whole = slopes.reshape(-1), None, float(slopes.size)
     if weights is not None:
-        masses = to_numpy(weights).reshape(-1, outputs)
-        _clear_weightless(errors.reshape(-1), masses.reshape(-1))
-    if sigma is not None:
-        sigmas.fill(sigma)
-    elif masses is None:
-        sizes = np.abs(errors.T, order="C")
-        sizes.sort()
-        _default_widths(sizes, None, sigmas)
+        masses = to_numpy(weights).reshape(-1)
+        whole = total_weight(masses)
+        _clear_weightless(errors, masses)
+
+    if sigma is None:
+        sigmas = _default_widths(errors, masses, slopes.shape[-1] if slopes.ndim > 1 else 1)
+    elif isinstance(sigma, float) or sigma.ndim < 3:
+        sigmas = as_widths(sigma, 1)
+    elif sigma.shape[:-2] == input.shape[:-2]:
+        sigmas = as_widths(sigma, sigma.shape[:-2].numel())
     else:
-        rows = np.abs(errors.T, order="C"), np.ascontiguousarray(masses.T)
-        _default_widths(*sorted_with_weights(*rows), sigmas)
-    deficits, inverses = np.empty_like(errors), np.reciprocal(sigmas)
-    _exponents(errors, inverses, deficits)
-    torch.from_numpy(deficits).expm1_()  # numba's is not vectorised, and NumPy's only with AVX-512
-    whole = float(errors.size) if masses is None else total_weight(masses.ravel())
-    value = _finish(errors, deficits, masses, whole, sigmas, inverses, sigma is None)
-    pullback = pullback_of(torch.from_numpy(slopes), wanted) if wanted else None
-    return torch.scalar_tensor(value, dtype=input.dtype), pullback
+        return None
+
+    losses = by_sigma = None
+    if of_each:
+        losses, masses, whole = np.empty_like(errors), None, 1.0
+    elif "sigma" in wanted:
+        by_sigma = np.empty(sigmas.shape, errors.dtype)
+    total = _sum_losses(errors, masses, whole, sigmas, sigma is None, losses, by_sigma)
+    if total < 0:
+        return None
+    by_width = None if by_sigma is None else torch.from_numpy(by_sigma.reshape(sigma.shape))
+    pullback = pullback_of(torch.from_numpy(slopes), wanted, by_width) if wanted else None
+    if losses is not None:
+        return torch.from_numpy(losses.reshape(slopes.shape)), pullback
+    return torch.scalar_tensor(total, dtype=input.dtype), pullback
+
+
+def _default_widths(errors: Array, weights: Array | None, outputs: int) -> Array:
+    sizes, sigmas = np.abs(errors.reshape(-1, outputs).T, order="C"), np.empty((1, outputs))
+    if weights is None:
+        sizes.sort()
+    else:
+        sizes, weights = sorted_with_weights(sizes, weights.reshape(-1, outputs).T.copy())
+    _from_medians(sizes, weights, sigmas[0])
+    return sigmas
 
 
 @jit
@@ -47,7 +70,7 @@ def _clear_weightless(errors: Array, weights: Array) -> None:
 
 
 @jit
-def _default_widths(sizes: Array, weights: Array | None, sigmas: Array) -> None:
+def _from_medians(sizes: Array, weights: Array | None, sigmas: Array) -> None:
     """From each output's sorted absolute errors, of which those that are 0 do not count."""
     count = sizes.shape[1]
     for k in range(len(sizes)):
@@ -80,33 +103,53 @@ def _weighted_middles(weights: Array, start: int) -> tuple[int, int]:
     return low, high
 
 
-@jit
-def _exponents(errors: Array, inverses: Array, exponents: Array) -> None:
-    """Write -e² / 2σ², or NaN for an infinite error, and turn the errors into e / σ."""
-    for i in range(len(errors)):
-        for k in range(errors.shape[1]):
-            scaled = errors[i, k] * inverses[k]
-            exponent = -0.5 * scaled * scaled + 0 * errors[i, k]
-            # Past the limit the kernel is 0, and e / σ may overflow.
-            exponents[i, k] = _LEAST_EXPONENT if exponent < _LEAST_EXPONENT else exponent
-            errors[i, k] = 0 if exponent < _LEAST_EXPONENT else scaled
-
-
 @jit_reordered
-def _finish(
-    slopes: Array,
-    deficits: Array,
+def _sum_losses(
+    errors: Array,
     weights: Array | None,
     whole: float,
     sigmas: Array,
-    inverses: Array,
     times_sigma: bool,
+    losses: Array | None,
+    by_sigma: Array | None,
 ) -> float:
-    """From e / σ and the kernel less 1, write the gradient by the input and return the loss."""
-    total, even_share = 0.0, 1 / whole if whole != 0 else 0.0
-    for i in range(len(slopes)):
-        for k in range(len(sigmas)):
-            share = even_share if weights is None else even_share * weights[i, k]
-            total -= share * deficits[i, k] * (sigmas[k] if times_sigma else 1)
-            slopes[i, k] *= -share * (deficits[i, k] + 1) * (1 if times_sigma else inverses[k])
+    """Return the loss, or -1 to decline, and turn the errors into its gradient by the input.
+
+    `sigmas` is (sets, 1) or (sets, outputs). A block holds whole samples, so that one row of
+    repeated widths serves every block, and the loop is long however few the outputs are.
+    """
+    real, (sets, outputs) = errors.dtype.type, sigmas.shape
+    length, limit = len(errors) // sets, np.sqrt(np.finfo(errors.dtype).max)
+    block = length if length < _BLOCK else outputs * (_BLOCK // outputs + 1)
+    inverses, scales = aligned_zeros((block,), errors), aligned_zeros((block,), errors)
+    total, share, far = 0.0, 1 / whole if whole != 0 else 0.0, reach(errors)
+    for s in range(sets):
+        for k in range(outputs):
+            if not 1 / limit < sigmas[s, k] < limit:
+                return -1.0
+            inverse, scale = np.sqrt(0.5) / sigmas[s, k], sigmas[s, k] if times_sigma else 1.0
+            for j in range(k, block, outputs):
+                inverses[j], scales[j] = inverse, scale
+        widening = aligned_zeros((0 if by_sigma is None else block,), sigmas)
+        for start in range(s * length, (s + 1) * length, block):
+            part, left = real(0), (s + 1) * length - start
+            for j in range(np.uint64(block if block < left else left)):
+                i = np.uint64(start) + j
+                error, weight = errors[i], real(share if weights is None else share * weights[i])
+                t = error * inverses[j]
+                t = far if t > far else -far if t < -far else t
+                lack, weight = deficit(t, errors) + real(0) * error, weight * scales[j]
+                part += weight * lack
+                errors[i] = slope = real(2) * (lack - real(1)) * t * (weight * inverses[j])
+                if losses is not None:
+                    losses[i] = weight * lack
+                if by_sigma is not None:
+                    widening[j] += slope * t
+            total += part
+        if by_sigma is not None:
+            for k in range(outputs):
+                part_of_output = 0.0
+                for j in range(k, block, outputs):
+                    part_of_output += widening[j]
+                by_sigma[s, k] = np.sqrt(2.0) * part_of_output
     return total

@@ -8,11 +8,15 @@ import numpy as np
 import torch
 
 from torchitl._core.devices import to_numpy
+from torchitl._core.jit import jit
 from torchitl._core.threads import split, thread_count, thread_map
-from torchitl.kernels.interface import Pullback, Result, Wanted
+from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba.arrays import Array, Job, as_widths, of_sets
 from torchitl.kernels.numba.fast_forms.errors import mee_formula as formula
-from torchitl.kernels.numba.fast_forms.errors.weights import sorted_with_weights, total_weight
+from torchitl.kernels.numba.fast_forms.errors.weights import (
+    sorted_with_weights,
+    total_weight,
+)
 from torchitl.kernels.numba.moments import array_moments
 from torchitl.kernels.numba.series.sorted_line import sorted_line_sums
 from torchitl.kernels.operations import mee
@@ -21,6 +25,7 @@ from torchitl.kernels.pairs import Need
 _LEAST_SPREAD = {4: mee.least_spread(torch.float32), 8: mee.least_spread(torch.float64)}
 _ERRORS_PER_CHUNK = 2**16  # its arrays stay in the second cache
 _NANOSECONDS_PER_ERROR = 6
+_TILE = 64  # samples
 
 
 class _Outputs(NamedTuple):
@@ -45,7 +50,9 @@ def loss(arguments: mee.MEE, wanted: Wanted) -> Result | None:
     if weights is not None:
         flat = to_numpy(weights).reshape(-1)
         masses, whole = flat.reshape(layout).transpose(1, 0, 2), total_weight(flat)
-    sigmas = as_widths(sigma, count) if type(arguments) is mee.MEEWithWidths else sigma
+    sigmas = sigma
+    if type(arguments) is mee.MEEWithWidths:
+        sigmas = sigma.item() if sigma.numel() == 1 else as_widths(sigma, count)
     grid = errors.reshape(layout).transpose(1, 0, 2)
     outputs = _Outputs(grid, masses, sigmas, np.empty(count), np.zeros(count))
 
@@ -53,14 +60,12 @@ def loss(arguments: mee.MEE, wanted: Wanted) -> Result | None:
     value = solve(outputs, whole, arguments, wanted)
     if each_output:
         return torch.from_numpy(outputs.losses.astype(errors.dtype)), None
-    pullback = mee.pullback_of(torch.from_numpy(errors), wanted) if wanted else None
-    if pullback and "sigma" in wanted:
-        pullback = _with_sigma(pullback, outputs.by_sigma.astype(errors.dtype)[:, None])
+    by_sigma = None
+    if "sigma" in wanted:
+        slopes = outputs.by_sigma if sigma.numel() == count else np.array(outputs.by_sigma.sum())
+        by_sigma = torch.from_numpy(slopes.astype(errors.dtype).reshape(sigma.shape))
+    pullback = mee.pullback_of(torch.from_numpy(errors), wanted, by_sigma) if wanted else None
     return torch.scalar_tensor(value, dtype=input.dtype), pullback
-
-
-def _with_sigma(pullback: Pullback, by_sigma: Array) -> Pullback:
-    return lambda grad: {**pullback(grad), "sigma": torch.from_numpy(by_sigma).mul_(grad)}
 
 
 def _in_chunks(outputs: _Outputs, whole: float, settings: mee.MEE, wanted: Wanted) -> float:
@@ -79,17 +84,18 @@ def _of_outputs(outputs: _Outputs, whole: float, settings: mee.MEE, wanted: Want
     grid, weights, given_sigmas, losses, by_sigma = outputs
     count, least = len(grid), _LEAST_SPREAD[grid.itemsize]
     order = 2 if "sigma" in wanted else 1 if wanted else 0  # the highest moment that is needed
-    errors = np.ascontiguousarray(grid).reshape(count, -1)
+    errors = _rows(grid)
+    size = errors.shape[1]
 
     # Each output's part in the mean, and its s, m and σ.
     parts, bulk, sigmas = np.empty(count), np.empty((count, 2)), np.empty((count, 1))
     if weights is None:
-        parts.fill(errors.shape[1] / whole)
+        parts.fill(size / whole)
         ordered, shares, ordered_shares = errors.copy(), None, None
         ordered.sort()
         formula.find_bulk(ordered, settings.width, least, bulk, sigmas)
     else:
-        shares = np.ascontiguousarray(weights).reshape(count, -1)
+        shares = _rows(weights)
         formula.normalise(errors, shares, whole, parts)
         ordered, ordered_shares = sorted_with_weights(errors, shares)
         formula.find_weighted_bulk(ordered, ordered_shares, settings.width, least, bulk, sigmas)
@@ -97,9 +103,10 @@ def _of_outputs(outputs: _Outputs, whole: float, settings: mee.MEE, wanted: Want
         sigmas[...] = given_sigmas
 
     rest, is_exact = (bulk, sigmas, parts, settings.tail, least, losses, by_sigma), False
-    if errors.itemsize == 4 and order < 2:
-        slopes = np.empty((count, errors.shape[1] * order), np.float32)
-        totals = sorted_line_sums(errors, ordered, ordered_shares, sigmas, slopes)
+    if errors.itemsize == 4:
+        slopes = np.empty((count, size if order else 0), np.float32)
+        second = by_sigma if order == 2 else by_sigma[:0]
+        totals = sorted_line_sums(errors, ordered, ordered_shares, sigmas, slopes, second)
         value, is_exact = formula.combine(errors, shares, totals, slopes, *rest)
     if not is_exact:
         errors = errors.astype(np.float64, copy=False)
@@ -109,10 +116,37 @@ def _of_outputs(outputs: _Outputs, whole: float, settings: mee.MEE, wanted: Want
         if order == 2:
             by_sigma[:] = _weighted_sums(second[..., 0], shares)
         slopes = first.reshape(count, -1)
-        value, _ = formula.combine(errors, shares, _weighted_sums(zeroth, shares), slopes, *rest)
-    if order:
+        totals = _weighted_sums(zeroth, shares)
+        value, _ = formula.combine(errors, shares, totals, slopes, *rest)
+    if order and _is_transposed(grid):
+        _copy_by_tiles(slopes, grid[..., 0])
+    elif order:
         grid[...] = slopes.reshape(grid.shape)
     return value
+
+
+def _rows(grid: Array) -> Array:
+    """One contiguous row for each output."""
+    if not _is_transposed(grid):
+        return np.ascontiguousarray(grid).reshape(len(grid), -1)
+    rows = np.empty(grid.shape[:2], grid.dtype)
+    _copy_by_tiles(grid[..., 0], rows)
+    return rows
+
+
+def _is_transposed(grid: Array) -> bool:
+    """Whether its outputs lie side by side in memory, and it is too large for the first cache."""
+    return grid.size > _ERRORS_PER_CHUNK // 4 and len(grid) > 1 and grid.shape[2] == 1
+
+
+@jit
+def _copy_by_tiles(source: Array, target: Array) -> None:
+    count = source.shape[1]
+    for start in range(0, count, _TILE):
+        end = start + _TILE if start + _TILE < count else count
+        for k in range(len(source)):
+            for i in range(np.uint64(start), np.uint64(end)):
+                target[k, i] = source[k, i]
 
 
 def _weighted_sums(values: Array, shares: Array | None) -> Array:

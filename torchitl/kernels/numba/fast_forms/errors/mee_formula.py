@@ -10,6 +10,7 @@ import numpy as np
 
 from torchitl._core.jit import jit_helper, jit_optional, jit_reordered
 from torchitl.kernels.numba.arrays import Array
+from torchitl.kernels.numba.series.sorted_line import LEAST_DEFICIT
 from torchitl.kernels.numba.simd.lane_memory import aligned_zeros
 from torchitl.kernels.operations import mee
 from torchitl.kernels.operations.sums import NEAR_ONE
@@ -180,7 +181,9 @@ def _one_output(
     widening = 0.0 if is_flat else power / sigma - 2 * sigma * second / (mass**2 * potential**3)
     by_sigma = part * (1 - tail) * widening / size
     # The series' errors are absolute: they show in a tiny pull, and in 1 - v under a wide kernel.
-    is_wide = sigma > spread and potential > math.exp(NEAR_ONE) and not is_flat
+    # They show sooner in the gradient by σ, whose two terms then nearly cancel.
+    least_deficit = LEAST_DEFICIT if second == 0 else -NEAR_ONE
+    is_wide = sigma > spread and 1 - potential < least_deficit and not is_flat
     return (scaled + (size - least)) / 2, by_sigma, not (margin < 0 or is_wide)
 
 
