@@ -48,6 +48,19 @@ def vjp(
     return value.detach(), pullback
 
 
+def second_vjp(
+    function: Callable[[Any], Tensor], arguments: Any, wanted: Iterable[str], along: dict[str, Any]
+) -> dict[str, Tensor]:
+    """The second derivative of the function's sum, along a direction for some of the fields."""
+
+    def gradients(arguments: Any) -> Tensor:
+        value, pullback = vjp(function, arguments, along)
+        return torch.cat([each.reshape(-1) for each in pullback(torch.ones_like(value)).values()])
+
+    direction = torch.cat([each.reshape(-1) for each in along.values()])
+    return vjp(gradients, arguments, wanted)[1](direction)
+
+
 def own_leaf(tensor: Tensor) -> Tensor:
     """A view keeps apart inputs of which one was computed from another."""
     return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()

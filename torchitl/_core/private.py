@@ -41,7 +41,9 @@ _pre_dispatch_mode = _find("torch._ops:_get_dispatch_mode_pre_dispatch", _yes)
 _FAKE = _find("torch._C:_TorchDispatchModeKey.FAKE", None)
 _PROXY = _find("torch._C:_TorchDispatchModeKey.PROXY", None)
 _transforms = _find("torch._C:_functorch.get_interpreter_stack", None)
-_exclude_dispatch_key = _find("torch._C:_SetExcludeDispatchKeyGuard", None)
+_exclude_dispatch_key = _find(
+    "torch._C:_SetExcludeDispatchKeyGuard", lambda *_: contextlib.nullcontext()
+)
 _find("torch.autograd.forward_ad:_current_level", None)  # it changes, so it is read on each call
 
 TORCH_LIBRARY = _find("torch._C:__file__", None)
@@ -75,11 +77,11 @@ def is_tracing() -> bool:
 @contextlib.contextmanager
 def autograd_enabled() -> Iterator[None]:
     """As `torch.enable_grad`, and also inside an operator, where torch switches autograd off."""
-    with contextlib.ExitStack() as stack:
-        if _exclude_dispatch_key is not None:
-            for key in ("AutogradFunctionality", "ADInplaceOrView"):
-                stack.enter_context(_exclude_dispatch_key(getattr(torch.DispatchKey, key), False))
-        stack.enter_context(torch.enable_grad())
+    with (
+        _exclude_dispatch_key(torch.DispatchKey.AutogradFunctionality, False),
+        _exclude_dispatch_key(torch.DispatchKey.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
         yield
 
 

@@ -2,23 +2,31 @@
 
 mode                        route
 eager                       one autograd node around a value and its pullback
-second derivatives          that node's backward pass is rebuilt from the reference
+second derivatives          that node's backward pass is rebuilt from references and `slope` forms
 `torch.func`, forward mode  the reference, which takes large sums `by_rows`
 compile, export, `make_fx`  one opaque operator, with a second for its gradients (`traced`)
 """
 
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from torchitl._core.autograd import needs_plain_torch, vjp
+from torchitl._core.autograd import needs_plain_torch, second_vjp, vjp
 from torchitl._core.private import is_tracing, is_transformed, saved_tensor_hooks
 from torchitl.kernels import backends, traced
-from torchitl.kernels.interface import Backend, Result, Wanted
+from torchitl.kernels.interface import Backend, Result, Wanted, per_set_factor
 
 Arguments = TypeVar("Arguments", bound=NamedTuple)
+
+
+class _Mode(threading.local):
+    rebuilding = False  # a backward pass, which will be differentiated in turn
+
+
+_mode = _Mode()
 
 
 class Operation(Generic[Arguments]):
@@ -36,6 +44,8 @@ class Operation(Generic[Arguments]):
         per_set: Whether the value has one entry for each set of a batch, and all tensors have
             those batch axes. A traced graph then takes the gradients from its forward pass, as it
             does for a scalar; otherwise its backward pass computes the value again.
+        slope: The class by which a back end may offer the second derivative of a value `per_set`,
+            as `TotalSlope` is.
         backend: The name of the only back end that serves it, if there is no choice.
     """
 
@@ -47,11 +57,12 @@ class Operation(Generic[Arguments]):
         result: Callable[[Arguments], Tensor] | None,
         portable: Callable[[Arguments, Wanted, Backend], Result | None] | None = None,
         per_set: Callable[[Arguments], bool] = lambda arguments: False,
+        slope: type | None = None,
         backend: str | None = None,
     ) -> None:
         self.name, self.arguments = arguments.__name__, arguments
         self.reference, self.result, self.portable = reference, result, portable
-        self.per_set, self.backend = per_set, backend
+        self.per_set, self.slope, self.backend = per_set, slope, backend
         traced.OPERATIONS[self.name] = self
 
     def __call__(self, arguments: Arguments, *, optional: bool = False) -> Any:
@@ -75,7 +86,10 @@ class Operation(Generic[Arguments]):
                     constants[name] = argument
             if wanted and torch.is_grad_enabled():
                 call = self, choice, wanted, tuple(tensors), constants
-                value = _apply(call, arguments, *tensors.values())
+                if not _mode.rebuilding:
+                    value = _apply(call, arguments, *tensors.values())
+                elif self._has_slope(arguments, choice):
+                    value = _apply_twice(call, arguments, *tensors.values())[0]
             elif result := self.compute(arguments, (), choice):
                 value = result[0]
         return self.reference(arguments) if value is None and not optional else value
@@ -88,6 +102,21 @@ class Operation(Generic[Arguments]):
         """The value and its pullback from autograd."""
         with backends.use_backend(choice):
             return vjp(self.reference, arguments, wanted)
+
+    def rebuilt(self, arguments: Any, wanted: Wanted, choice: str) -> Any:
+        """A pullback that can be differentiated. The operations within take no node that would
+        have to be rebuilt too."""
+        before, _mode.rebuilding = _mode.rebuilding, True
+        try:
+            with backends.use_backend(choice):
+                return vjp(self if self.slope else self.reference, arguments, wanted)[1]
+        finally:
+            _mode.rebuilding = before
+
+    def _has_slope(self, arguments: Any, choice: str) -> bool:
+        if self.slope is None or not self.per_set(arguments):
+            return False
+        return not backends.lacks(choice, arguments[0].device, self.slope)
 
     def gradients(
         self, arguments: Arguments, wanted: Wanted, choice: str, grad: Tensor, pullback: Any = None
@@ -151,11 +180,53 @@ class _Node(torch.autograd.Function):
                 pass
         arguments = operation.arguments(**constants, **dict(zip(names, tensors, strict=True)))
         if plain:
-            gradients = operation.by_reference(arguments, wanted, choice)[1](grad)
+            gradients = operation.rebuilt(arguments, wanted, choice)(grad)
         else:
             gradients = operation.gradients(arguments, wanted, choice, grad)
         return None, None, *map(gradients.get, names)
 
 
+class _TwiceDifferentiable(torch.autograd.Function):
+    """A value per set, and its gradients as further results. The backward pass multiplies those,
+    so its own derivative arrives here again, as a direction for each."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], arguments: Any, *tensors: Tensor) -> Any:
+        operation, choice, wanted, _, _ = ctx.call = call
+        value, pullback = operation.compute(arguments, wanted, choice) or (None, None)
+        if value is None:
+            return (None,)
+        ctx.ones = torch.ones_like(value)
+        gradients = operation.gradients(arguments, wanted, choice, ctx.ones, pullback)
+        results = value, *map(gradients.get, wanted)
+        ctx.save_for_backward(*tensors, *results)
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *directions: Tensor | None) -> Any:
+        operation, choice, wanted, names, constants = ctx.call
+        saved, found = ctx.saved_tensors, {}
+        value, *firsts = saved[len(names) :]
+        gradients = dict(zip(wanted, firsts, strict=True))
+        along = {k: each for k, each in zip(wanted, directions, strict=True) if each is not None}
+        if along:
+            arguments = operation.arguments(**constants, **dict(zip(names, saved, strict=False)))
+            slope = operation.slope(arguments, along, value, gradients)
+            plain = any(map(needs_plain_torch, along.values()))
+            result: Any = not plain and from_backend(slope, wanted, choice, value.device)
+            if result:
+                found = result[1](ctx.ones)
+            else:
+                with backends.use_backend(choice):
+                    found = second_vjp(operation.reference, arguments, wanted, along)
+        if grad is not None:
+            for name, first in gradients.items():
+                term = first * per_set_factor(grad, first)
+                found[name] = term + found[name] if along else term
+        return None, None, *map(found.get, names)
+
+
 # Without `Function.apply`'s own checks, which serve `torch.func` and take 2 µs.
 _apply = super(torch.autograd.Function, _Node).apply
+_apply_twice = super(torch.autograd.Function, _TwiceDifferentiable).apply

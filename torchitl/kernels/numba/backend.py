@@ -11,15 +11,16 @@ from torchitl.kernels.numba.fast_forms.hsic import dependence, dependence_at_own
 from torchitl.kernels.numba.fast_forms.mmd import mmd
 from torchitl.kernels.numba.fast_forms.pair_median import pair_median
 from torchitl.kernels.numba.fast_forms.pairwise_forces import pairwise_forces
+from torchitl.kernels.numba.fast_forms.pull import pull
 from torchitl.kernels.numba.fast_forms.rms_width import rms_width
+from torchitl.kernels.numba.fast_forms.slopes import field_slope, mmd_slope, total_slope
 from torchitl.kernels.numba.fast_forms.spectral_entropy import matrix_entropies, spectral_entropy
 from torchitl.kernels.numba.moments import moments
-from torchitl.kernels.numba.two_pass.slope import field_slope
 from torchitl.kernels.operations.cauchy_schwarz import CSDivergence
 from torchitl.kernels.operations.correntropy import Correntropy, CorrentropyOfEach
 from torchitl.kernels.operations.gram import Gram
 from torchitl.kernels.operations.hsic import CKA, HSIC
-from torchitl.kernels.operations.log_sum import FieldSlope, LogSum
+from torchitl.kernels.operations.log_sum import FieldSlope, LogSum, TotalSlope
 from torchitl.kernels.operations.matrix_entropies import MatrixEntropies
 from torchitl.kernels.operations.measures import (
     CSInformation,
@@ -28,9 +29,10 @@ from torchitl.kernels.operations.measures import (
     QuadraticEntropy,
 )
 from torchitl.kernels.operations.mee import MEE, MEEWithWidths
-from torchitl.kernels.operations.mmd import MMD
+from torchitl.kernels.operations.mmd import MMD, MMDSlope
 from torchitl.kernels.operations.pair_median import PairMedian
 from torchitl.kernels.operations.pairwise_forces import PairwiseForces
+from torchitl.kernels.operations.pull import Pull
 from torchitl.kernels.operations.rms_width import RmsWidth
 from torchitl.kernels.operations.shared import SharedFields
 from torchitl.kernels.operations.spectral_entropy import SpectralEntropy
@@ -47,6 +49,9 @@ BACKEND = Backend(
     {
         LogSum: sums.log_sum,
         FieldSlope: field_slope,
+        TotalSlope: total_slope,
+        MMDSlope: mmd_slope,
+        Pull: pull,
         CSDivergence: cauchy_schwarz,
         SharedFields: sums.shared_fields,
         MEE: mee.loss,

@@ -48,6 +48,15 @@ class FieldSlope(NamedTuple):
     along: Mapping[str, Values]  # the change of some of the sum's tensors, by their names
 
 
+class TotalSlope(NamedTuple):
+    """As `FieldSlope` for a `LogSum` in total, (...), whose value and gradients are known."""
+
+    total: LogSum
+    along: Mapping[str, Values]
+    value: Values
+    gradients: Mapping[str, Values]
+
+
 def from_moments(
     log_sum: LogSum, wanted: Wanted, moments: Callable[[Pairs, Need], Moments]
 ) -> tuple[Values, Callable[[Values], dict[str, Values]]]:

@@ -1,5 +1,6 @@
 """The squared maximum mean discrepancy as one operation, so that all scales share the distances."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,15 @@ class MMD(NamedTuple):
     weights_y: Tensor | None
     scales: tuple[float, ...]
     unbiased: bool  # the means within a set are over pairs of distinct samples
+
+
+class MMDSlope(NamedTuple):
+    """As `TotalSlope`."""
+
+    mmd: MMD
+    along: Mapping[str, Tensor]
+    value: Tensor
+    gradients: Mapping[str, Tensor]
 
 
 def distinct_pairs(points: Tensor, weights: Tensor | None) -> Tensor | float:
@@ -59,4 +69,5 @@ squared_mmd = Operation(
     reference=_reference,
     result=lambda mmd: mmd.x.new_empty(mmd.x.shape[:-2]),
     per_set=lambda mmd: True,
+    slope=MMDSlope,
 )

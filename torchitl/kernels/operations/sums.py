@@ -20,7 +20,7 @@ from torchitl.kernels.by_rows import Run, by_rows, can_go_by_rows
 from torchitl.kernels.engine import Operation
 from torchitl.kernels.means import log_mean_exp
 from torchitl.kernels.operations.broadcast import against_shared, has_other_batch, width_for
-from torchitl.kernels.operations.log_sum import FieldSlope, LogSum, from_moments
+from torchitl.kernels.operations.log_sum import FieldSlope, LogSum, TotalSlope, from_moments
 from torchitl.kernels.pairs import Pairs, Width
 from torchitl.kernels.torch import tiled
 
@@ -108,4 +108,5 @@ _log_sum = Operation(
     result=_empty_result,
     portable=lambda log_sum, wanted, backend: from_moments(log_sum, wanted, backend.moments),
     per_set=lambda log_sum: not log_sum.per_row,
+    slope=TotalSlope,
 )

@@ -1,4 +1,4 @@
-"""A fast form of `FieldSlope`, and so of second derivatives: two more sums over the pairs.
+"""Second derivatives of kernel sums, as the gradients of their slopes along a direction.
 
 Along the direction, t changes by `w - τt`, with `w_ij = (along_x_i - along_y_j) / 2σ` and τ the
 relative change of σ. So a pair's exponent changes by `s = 2τ|t|² - 2t·w`, and a row's slope is
@@ -8,17 +8,14 @@ the mean of s under its terms. With g the gradient by the slopes, and Z the rows
     by x_i: -Σ_j (Q w + (R - 2τQ) t) / σ,    by σ: 2 Σ_ij ((R - τQ) |t|² - Q s) / σ
 """
 
-import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from torchitl._core.jit import jit, jit_helper
-from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba import schedule
-from torchitl.kernels.numba.arrays import Array, Extent, as_array, as_widths
+from torchitl.kernels.numba.arrays import Array, Extent, Job
 from torchitl.kernels.numba.direct import strips
 from torchitl.kernels.numba.direct.strips import LOG2_E, Place, columns_of, place_of, rows_of
 from torchitl.kernels.numba.packing import add_unpacked, packed_zeros
@@ -30,14 +27,16 @@ from torchitl.kernels.numba.simd.lane_memory import (
     load_row,
     store,
 )
-from torchitl.kernels.numba.simd.lanes import ROWS, lane_count, lanes_of
+from torchitl.kernels.numba.simd.lanes import ROW_BYTES, ROWS, lanes_of
 from torchitl.kernels.numba.two_pass import field_sweeps
 from torchitl.kernels.numba.two_pass.field_sweeps import Both
-from torchitl.kernels.numba.two_pass.log_fields import LEAST_SUM
-from torchitl.kernels.operations.log_sum import FieldSlope
+
+_KINDS = {4: np.float32, 8: np.float64}
 
 
-class _Job(NamedTuple):
+class Slopes(NamedTuple):
+    """The pairs of a sum with one width per set, and a direction."""
+
     x: Array  # (B, N, d)
     y: Array  # the columns if `cross`, and otherwise x again
     along_x: Array
@@ -48,63 +47,55 @@ class _Job(NamedTuple):
     cross: bool
     by_rows: Array  # (B, 2, N), padded: g / Z, and that times -slope. Empty in the first pass.
 
+    @classmethod
+    def of(cls, job: Job, along: Mapping[str, Array], itemsize: int) -> Self:
+        """The direction is by the names "x", "y" and "sigma", each with the sets first."""
+        kind, sides = _KINDS[itemsize], []
+        for name, points in ("x", job.x), ("y", job.y):
+            if points is not None:
+                own = along[name].reshape(points.shape) if name in along else np.zeros_like(points)
+                sides.append((points.astype(kind, copy=False), own.astype(kind, copy=False)))
+        (x, along_x), (y, along_y) = sides[0], sides[-1]
+        sets, count, _ = y.shape
+        tau = along["sigma"] / job.sigma if "sigma" in along else np.zeros((sets, 1))
+        weights = np.zeros((sets, count + -count % (ROW_BYTES // itemsize)), kind)
+        weights[:, :count] = 1 / count if job.weights is None else job.weights
+        none = np.empty((sets, 0, 0), kind)
+        return cls(x, y, along_x, along_y, job.sigma, tau, weights, len(sides) > 1, none)
 
-def field_slope(arguments: FieldSlope, wanted: Wanted) -> Result | None:
-    """It declines a width per coordinate, anything by weights, and sums below `LEAST_SUM`."""
-    (x, _, sigma, *_), along = arguments
-    is_stretched = not isinstance(sigma, float) and sigma.shape[-1] > 1
-    if is_stretched or "column_weights" in {*along, *wanted} or not x.numel():
-        return None
-    found = _in_precision(arguments, wanted, x.dtype)
-    return found or (_in_precision(arguments, wanted, torch.float64) if x.itemsize == 4 else None)
+    def sums(self) -> Array:
+        """The first pass: each row's `Σ b K` and `Σ b K s` without the diagonal, (B, 2, N)."""
+        sums, none = self._per_row(np.float64), self.by_rows
+        self._sweep(sums, none, none, np.zeros(self.sigma.shape))
+        return sums[:, :, : self.x.shape[1]]
 
+    @np.errstate(all="ignore")  # NaN and inf pass silently, as in torch
+    def gradients(
+        self, factors: Any, slopes: Any, total: Any, scale: Any = 1.0
+    ) -> dict[str, Array]:
+        """The second pass. The factors times the (B, 1) scale are g / Z, and broadcast to (B, N)
+        as the slopes do. `total` is `Σ Q s`, (B, 1)."""
+        x, sigma, none = self.x, self.sigma, self.by_rows
+        by_rows, radial = self._per_row(x.dtype), np.zeros(sigma.shape)
+        by_rows[:, 0, : x.shape[1]], by_rows[:, 1, : x.shape[1]] = factors, -slopes * factors
+        by_x = np.zeros(x.shape, x.dtype)
+        by_y = np.zeros(self.y.shape, x.dtype) if self.cross else none
+        Slopes(*self[:-1], by_rows)._sweep(np.empty(none.shape), by_x, by_y, radial)
+        unit = (-scale / sigma).astype(x.dtype)[:, None]
+        by_sigma = 2 * (radial * scale - total) / sigma
+        return {"x": np.multiply(by_x, unit, by_x), "y": by_y * unit, "sigma": by_sigma}
 
-def _in_precision(arguments: FieldSlope, wanted: Wanted, dtype: torch.dtype) -> Result | None:
-    (x, y, sigma, _, weights, _, leave_one_out), along = arguments
-    batch, (count, dimensions) = x.shape[:-2], x.shape[-2:]
-    sets, cross = math.prod(batch), y is not None
-    sides = {"x": x, "y": y} if cross else {"x": x}
-    points, directions = (
-        [as_array(each.to(dtype), (sets, -1, dimensions)) for each in tensors]
-        for tensors in (
-            sides.values(),
-            [along.get(name, torch.zeros_like(own)) for name, own in sides.items()],
-        )
-    )
-    widths, others, kind = as_widths(sigma, sets), points[-1].shape[1], points[0].dtype
-    lanes = lane_count(kind)
-    padded = np.zeros((sets, others + -others % lanes), kind)
-    padded[:, :others] = 1 / others if weights is None else as_array(weights, (sets, -1))
-    tau, none = as_widths(along.get("sigma", 0.0), sets) / widths, np.empty((sets, 0, 0), kind)
-    job = _Job(
-        points[0], points[-1], directions[0], directions[-1], widths, tau, padded, cross, none
-    )
-    extent = Extent(sets, count, others, 2 * dimensions, not cross)
-    sums = np.zeros((sets, 2, count + -count % lanes))
-    schedule.sweep(_visit, extent, job, (sums, none, none, np.zeros((sets, 1))))
-    totals = sums[:, 0, :count] + (0 if cross or leave_one_out else padded[:, :count])
-    if not (totals >= LEAST_SUM[kind.itemsize]).all():
-        return None
-    slopes = sums[:, 1, :count] / totals
+    def _per_row(self, kind: Any) -> Array:
+        sets, count, _ = self.x.shape
+        return np.zeros((sets, 2, count + -count % (ROW_BYTES // self.x.itemsize)), kind)
 
-    def pullback(grad: Tensor) -> dict[str, Tensor]:
-        g, by_rows = as_array(grad, (sets, count)), np.zeros(sums.shape, kind)
-        by_rows[:, 0, :count], by_rows[:, 1, :count] = g / totals, -g / totals * slopes
-        first_x, first_y = np.zeros_like(job.x), np.zeros_like(job.y) if cross else none
-        radial = np.zeros((sets, 1))
-        results = np.empty((sets, 0, 0)), first_x, first_y, radial
-        schedule.sweep(_visit, extent, job._replace(by_rows=by_rows), results)
-        by_sigma = 2 * (radial - (g * slopes).sum(1, keepdims=True))
-        found = {"x": -first_x, "y": -first_y, "sigma": by_sigma[:, None]}
-        return {
-            name: torch.from_numpy(found[name] / widths[:, None]).unflatten(0, (1, *batch))[0]
-            for name in wanted
-        }
-
-    return torch.from_numpy(slopes.reshape(*batch, count)), pullback
+    def _sweep(self, *results: Array) -> None:
+        sets, count, dimensions = self.x.shape
+        extent = Extent(sets, count, self.y.shape[1], 2 * dimensions, not self.cross)
+        schedule.sweep(_visit, extent, self, results)
 
 
-def _visit(job: _Job, size: int, listed: Array, *results: Array) -> None:
+def _visit(job: Slopes, size: int, listed: Array, *results: Array) -> None:
     _add_pass(*job, size, listed, *results)
 
 
