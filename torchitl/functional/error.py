@@ -228,8 +228,9 @@ def _gradient_only(value: Tensor) -> Tensor:
 
 
 def _result(arguments: MEE) -> Tensor:
-    input = arguments.input
-    return input.new_empty(per_output(input, arguments.output_dim).shape[: arguments.each_output])
+    input, axis = arguments.input, arguments.output_dim
+    outputs = 1 if axis is None else input.shape[axis]
+    return input.new_empty((outputs,) if arguments.each_output else ())
 
 
 _operation = Operation(MEE, reference=_reference, result=_result)

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torchmetrics import Metric
-from torchmetrics.utilities import dim_zero_cat
 
 from torchitl._core.inputs import check_tensor
 from torchitl.distributed.exchange import gather_objects
 
 _MERGED_AT_ONCE = 64
+_FLAGS = (type(None), bool, int)
 
 
 class SampleMetric(Metric):
@@ -26,6 +26,13 @@ class SampleMetric(Metric):
         super().__init__(**{"dist_sync_fn": _gather_samples, **kwargs})
         for name in self._variables:
             self.add_state(name, default=[], dist_reduce_fx="cat")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # torchmetrics sets up to twenty flags a call, and `nn.Module` takes long to look at each.
+        if type(value) in _FLAGS and name in self.__dict__:
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         """Add a batch, and return its own value. A batch that is refused changes nothing."""
@@ -46,17 +53,17 @@ class SampleMetric(Metric):
     def compute(self) -> Tensor:
         """The value of all samples so far, or NaN if there are none."""
         states = [getattr(self, name) for name in self._variables]
-        if not all(len(state) for state in states):
+        if not all(map(len, states)):
             return torch.tensor(torch.nan, device=self.device)
-        return self._measure(*map(dim_zero_cat, states))
+        return self._measure(*map(_joined, states))
 
     def _keep(self, **batches: Tensor) -> None:
         """Check all of them, and then add all of them."""
-        rows = {name: as_rows(name, batch) for name, batch in batches.items()}
-        for name, new in rows.items():
+        rows = [(name, as_rows(name, batch)) for name, batch in batches.items()]
+        for name, new in rows:
             _check_dimensions(name, getattr(self, name), [new])
-        for name, new in rows.items():
-            if len(new):
+        for name, new in rows:
+            if new.shape[0]:
                 getattr(self, name).append(new.detach().clone())  # the caller may reuse its tensor
 
 
@@ -65,6 +72,13 @@ def _check_dimensions(name: str, kept: Any, new: Any) -> None:
         raise ValueError(
             f"{name} has {new[0].shape[1]} dimensions, and had {kept[0].shape[1]} before"
         )
+
+
+def _joined(state: list[Tensor] | Tensor) -> Tensor:
+    """Syncing the ranks makes one tensor of it."""
+    if type(state) is not list:
+        return state  # type: ignore[return-value]
+    return state[0] if len(state) == 1 else torch.cat(state)
 
 
 def _merged(pieces: list[Tensor]) -> list[Tensor]:
@@ -76,6 +90,8 @@ def _merged(pieces: list[Tensor]) -> list[Tensor]:
 
 def as_rows(name: str, samples: Tensor) -> Tensor:
     check_tensor(name, samples)
+    if samples.ndim == 2:
+        return samples
     return samples.reshape(-1, 1) if samples.ndim < 2 else samples.flatten(0, -2)
 
 

@@ -43,12 +43,12 @@ class ErrorEntropy(_ParzenMetric):
         self.alpha = as_alpha(alpha)
 
     def update(self, preds: Tensor, target: Tensor, weights: Tensor | None = None) -> None:
-        if not len(as_rows("preds", preds)) and not len(as_rows("target", target)):
+        if not as_rows("preds", preds).shape[0] and not as_rows("target", target).shape[0]:
             return
         preds, target = paired(preds=preds, target=target)
         errors = as_rows("errors", target - preds)
         if weights is None:
-            self._keep(errors=errors, weights=errors.new_ones(len(errors)))
+            self._keep(errors=errors, weights=errors.new_ones((errors.shape[0], 1)))
             return
         weights = sample_weights(
             as_rows("weights", element_weights(weights, preds)),
@@ -57,7 +57,8 @@ class ErrorEntropy(_ParzenMetric):
         self._keep(errors=errors[weights != 0], weights=weights[weights != 0])
 
     def _measure(self, errors: Tensor, weights: Tensor) -> Tensor:
-        unequal = None if (weights == weights[0]).all() else weights[:, 0]
+        least, most = weights.aminmax()
+        unequal = None if least.equal(most) else weights[:, 0]
         return functional.renyi_entropy(errors, self.sigma, alpha=self.alpha, weights=unequal)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
