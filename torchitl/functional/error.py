@@ -32,6 +32,7 @@ from torchitl.kernels.operations.mee import (
     FLAT_KERNEL,
     MEE,
     VALUE_LIMIT,
+    MEEOfEach,
     MEEWithWidths,
     least_spread,
 )
@@ -254,7 +255,7 @@ class UnreducedMEE(MEE):
     """The same arguments, for a loss in the input's shape."""
 
 
-def _elements(arguments: UnreducedMEE) -> Tensor:
+def _reference_of_each(arguments: MEEOfEach) -> Tensor:
     """Each output's loss, dealt out in proportion to the size of its errors. So a masked mean
     still follows the errors that the mask keeps."""
     input, target, weights, _, _, _, axis, _ = arguments
@@ -266,4 +267,7 @@ def _elements(arguments: UnreducedMEE) -> Tensor:
     return sizes * (losses / means).masked_fill(means == 0, 0).reshape(shape)
 
 
-_unreduced = Unreduced(UnreducedMEE, _prepared, _elements)
+_of_each = Operation(MEEOfEach, reference=_reference_of_each, result=None)
+_unreduced = Unreduced(
+    UnreducedMEE, _prepared, lambda each: _of_each(MEEOfEach(*_prepared(each)[1]))
+)

@@ -28,7 +28,7 @@ from torchitl.kernels.operations.measures import (
     EntropyAtOwnWidth,
     QuadraticEntropy,
 )
-from torchitl.kernels.operations.mee import MEE, MEEWithWidths
+from torchitl.kernels.operations.mee import MEE, MEEOfEach, MEEWithWidths
 from torchitl.kernels.operations.mmd import MMD, MMDSlope
 from torchitl.kernels.operations.pair_median import PairMedian
 from torchitl.kernels.operations.pairwise_forces import PairwiseForces
@@ -56,6 +56,7 @@ BACKEND = Backend(
         SharedFields: sums.shared_fields,
         MEE: mee.loss,
         MEEWithWidths: mee.loss,
+        MEEOfEach: mee.loss,
         Correntropy: correntropy.loss,
         CorrentropyOfEach: correntropy.loss,
         RmsWidth: rms_width,

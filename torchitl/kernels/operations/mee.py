@@ -58,6 +58,13 @@ class MEEWithWidths(MEE):
     """The same arguments, with a tensor as `sigma`: one width, or one for each output."""
 
 
+class MEEOfEach(MEE):
+    """The same arguments with either kind of `sigma`, for each element's part of its output's loss.
+
+    It takes no gradient.
+    """
+
+
 def least_spread(dtype: torch.dtype) -> float:
     """A floor for the spread, at which its square and its inverse are still in range."""
     return float(torch.finfo(dtype).tiny ** 0.5)

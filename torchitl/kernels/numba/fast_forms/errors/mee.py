@@ -31,7 +31,7 @@ _TILE = 64  # samples
 class _Outputs(NamedTuple):
     """The arrays of some outputs. The last two are results."""
 
-    errors: Array  # (output, outer, inner); the gradient by the input takes their place
+    errors: Array  # (output, outer, inner); their gradient, or their losses, take their place
     weights: Array | None
     sigmas: Array | float | None  # (output, 1), if each has its own
     losses: Array
@@ -51,7 +51,7 @@ def loss(arguments: mee.MEE, wanted: Wanted) -> Result | None:
         flat = to_numpy(weights).reshape(-1)
         masses, whole = flat.reshape(layout).transpose(1, 0, 2), total_weight(flat)
     sigmas = sigma
-    if type(arguments) is mee.MEEWithWidths:
+    if sigma is not None and not isinstance(sigma, float):
         sigmas = sigma.item() if sigma.numel() == 1 else as_widths(sigma, count)
     grid = errors.reshape(layout).transpose(1, 0, 2)
     outputs = _Outputs(grid, masses, sigmas, np.empty(count), np.zeros(count))
@@ -60,6 +60,8 @@ def loss(arguments: mee.MEE, wanted: Wanted) -> Result | None:
     value = solve(outputs, whole, arguments, wanted)
     if each_output:
         return torch.from_numpy(outputs.losses.astype(errors.dtype)), None
+    if type(arguments) is mee.MEEOfEach:
+        return torch.from_numpy(errors), None
     by_sigma = None
     if "sigma" in wanted:
         slopes = outputs.by_sigma if sigma.numel() == count else np.array(outputs.by_sigma.sum())
@@ -118,10 +120,12 @@ def _of_outputs(outputs: _Outputs, whole: float, settings: mee.MEE, wanted: Want
         slopes = first.reshape(count, -1)
         totals = _weighted_sums(zeroth, shares)
         value, _ = formula.combine(errors, shares, totals, slopes, *rest)
-    if order and _is_transposed(grid):
-        _copy_by_tiles(slopes, grid[..., 0])
-    elif order:
-        grid[...] = slopes.reshape(grid.shape)
+    if order:
+        _put_rows(slopes, grid)
+    elif type(settings) is mee.MEEOfEach:
+        sizes = np.empty(errors.shape, grid.dtype)
+        formula.deal_out(errors, shares, losses, sizes)
+        _put_rows(sizes, grid)
     return value
 
 
@@ -132,6 +136,13 @@ def _rows(grid: Array) -> Array:
     rows = np.empty(grid.shape[:2], grid.dtype)
     _copy_by_tiles(grid[..., 0], rows)
     return rows
+
+
+def _put_rows(rows: Array, grid: Array) -> None:
+    if _is_transposed(grid):
+        _copy_by_tiles(rows, grid[..., 0])
+    else:
+        grid[...] = rows.reshape(grid.shape)
 
 
 def _is_transposed(grid: Array) -> bool:

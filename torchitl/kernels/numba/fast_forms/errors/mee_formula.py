@@ -220,6 +220,19 @@ def _pull_limit(sums: tuple[float, ...], unit: float) -> float:
     return knot
 
 
+@jit_reordered
+def deal_out(errors: Array, shares: Array | None, losses: Array, parts: Array) -> None:
+    """Write each output's loss to its elements, in proportion to the sizes of their errors."""
+    for k in range(len(errors)):
+        mass = total = 0.0
+        for i in range(errors.shape[1]):
+            share = _share(_row(shares, k), i)
+            mass, total = mass + share, total + share * abs(errors[k, i])
+        factor = losses[k] * mass / total if total != 0 else 0.0
+        for i in range(errors.shape[1]):
+            parts[k, i] = factor * abs(errors[k, i])
+
+
 @jit_optional
 def _row(shares: Array, k: int) -> Array:
     return shares[k]
