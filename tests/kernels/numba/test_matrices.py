@@ -13,6 +13,7 @@ from tests.paths import Path
 from torchitl import functional as F
 from torchitl.kernels.numba.matrices.kernels import gaussian
 from torchitl.kernels.numba.matrices.tridiagonal import Tridiagonal
+from torchitl.kernels.operations.inner_products import inner_products
 
 THREADS = Path("threads", "numba", (), "torchitl._core.threads.split", threads=3)
 DRAWS = {
@@ -42,7 +43,7 @@ def test_spectra_from_all_ones_to_the_identity(alpha, draw):
 
 
 @pytest.mark.parametrize("threads", [False, True])
-@pytest.mark.parametrize("shape", [(70, 131), (37, 3), (11, 59, 2)])
+@pytest.mark.parametrize("shape", [(43, 301), (37, 3), (11, 59, 2)])
 def test_threads_and_chunks_of_a_batch(shape, threads):
     x, y = torch.randn(2, *shape, dtype=torch.float64)
     sigma = math.sqrt(shape[-1]) * (0.5 + torch.rand(shape[-1], dtype=torch.float64))
@@ -51,6 +52,13 @@ def test_threads_and_chunks_of_a_batch(shape, threads):
         assert_as_dense("matrix_mutual_information", arguments | {"alpha": 1.01})
         assert_as_dense("cka", arguments)
         assert_as_dense("pairwise_forces", {"x": x[..., :3], "sigma": sigma[:3]})
+
+
+@pytest.mark.parametrize("shape", [(2, 19, 531), (531, 19), (1, 1), (3, 9, 9)])
+def test_inner_products_in_either_layout(shape):
+    x = torch.randn(shape, dtype=torch.float64)
+    for rows in x, x.mT, x[..., ::2]:
+        assert_near(inner_products(rows), rows @ rows.mT, 1e-14)
 
 
 def test_fixed_weights_in_cka():

@@ -6,7 +6,7 @@ from torchitl.kernels.interface import Backend
 from torchitl.kernels.numba.fast_forms import entropy, sums
 from torchitl.kernels.numba.fast_forms.cauchy_schwarz import cauchy_schwarz
 from torchitl.kernels.numba.fast_forms.errors import correntropy, mee
-from torchitl.kernels.numba.fast_forms.gram import cka, gram
+from torchitl.kernels.numba.fast_forms.gram import cka, gram, linear_gram
 from torchitl.kernels.numba.fast_forms.hsic import dependence, dependence_at_own_widths
 from torchitl.kernels.numba.fast_forms.mmd import mmd
 from torchitl.kernels.numba.fast_forms.pair_median import pair_median
@@ -20,6 +20,7 @@ from torchitl.kernels.operations.cauchy_schwarz import CSDivergence
 from torchitl.kernels.operations.correntropy import Correntropy, CorrentropyOfEach
 from torchitl.kernels.operations.gram import Gram
 from torchitl.kernels.operations.hsic import CKA, HSIC
+from torchitl.kernels.operations.inner_products import InnerProducts
 from torchitl.kernels.operations.log_sum import FieldSlope, LogSum, TotalSlope
 from torchitl.kernels.operations.matrix_entropies import MatrixEntropies
 from torchitl.kernels.operations.measures import (
@@ -65,6 +66,7 @@ BACKEND = Backend(
         HSIC: dependence,
         PairwiseForces: pairwise_forces,
         CKA: cka,
+        InnerProducts: linear_gram,
         Gram: gram,
         SpectralEntropy: spectral_entropy,
         MatrixEntropies: matrix_entropies,

@@ -2,13 +2,11 @@
 
 from typing import NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from torchitl._core.devices import numpy_view, without_autocast
+from torchitl._core.devices import without_autocast
 from torchitl.kernels.engine import Operation
-from torchitl.kernels.interface import Backend, Result, Wanted
+from torchitl.kernels.interface import Pullback
 
 
 class InnerProducts(NamedTuple):
@@ -25,20 +23,17 @@ def _by_torch(arguments: InnerProducts) -> Tensor:
         return arguments.rows @ arguments.rows.mT
 
 
-def _with_pullback(arguments: InnerProducts, wanted: Wanted, backend: Backend) -> Result:
-    rows = arguments.rows
-
+def pullback_to(rows: Tensor) -> Pullback:
     def pullback(grad: Tensor) -> dict[str, Tensor]:
         with without_autocast(rows):
             return {"rows": (grad + grad.mT) @ rows}
 
-    if not rows.is_cpu:
-        return _by_torch(arguments), pullback
-    array = numpy_view(rows)
-    with np.errstate(all="ignore"):  # NumPy sees the symmetry, and computes only one triangle
-        return torch.from_numpy(array @ array.mT), pullback
+    return pullback
 
 
 _inner_products = Operation(
-    InnerProducts, reference=_by_torch, result=None, portable=_with_pullback, backend="torch"
+    InnerProducts,
+    reference=_by_torch,
+    result=None,
+    portable=lambda arguments, *_: (_by_torch(arguments), pullback_to(arguments.rows)),
 )

@@ -13,14 +13,15 @@ from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba.arrays import Array, as_array, as_widths
 from torchitl.kernels.numba.matrices.kernels import gaussian, linear
 from torchitl.kernels.numba.matrices.measure import of_matrices
-from torchitl.kernels.numba.matrices.padded import LANES, symmetrise, zeros
+from torchitl.kernels.numba.matrices.padded import LANES, inner_products, symmetrise, zeros
 from torchitl.kernels.numba.simd.lane_math import fma, full_row, row_sum
 from torchitl.kernels.numba.simd.lane_memory import aligned_zeros, load_row, store
 from torchitl.kernels.operations.gram import MAX_NORM_FOR_PRODUCT, Gram
 from torchitl.kernels.operations.hsic import CKA, LEAST_HSIC
+from torchitl.kernels.operations.inner_products import InnerProducts, pullback_to
 
 # Kernel sums keep no matrix. They take over at this many pairs for each dimension, and in all.
-_MAX_PAIRS_PER_DIMENSION, _MAX_PAIRS = 2**17, 2**22
+_MAX_PAIRS_PER_DIMENSION, _MAX_PAIRS = 2**17, 2**23
 
 
 def gram(arguments: Gram, wanted: Wanted) -> Result | None:
@@ -46,6 +47,20 @@ def gram(arguments: Gram, wanted: Wanted) -> Result | None:
 
     matrix = np.ascontiguousarray(grams.entries[:, :count, :count])
     return torch.from_numpy(matrix.reshape(*x.shape[:-1], count)), pullback
+
+
+def linear_gram(arguments: InnerProducts, wanted: Wanted) -> Result | None:
+    """Of one triangle only."""
+    rows = arguments.rows
+    if not rows.numel():
+        return None
+    points, (count, dimensions) = numpy_view(rows), rows.shape[-2:]
+    if rows.dtype == torch.float32:
+        with np.errstate(all="ignore"):  # NumPy sees the symmetry
+            return torch.from_numpy(points @ points.mT), pullback_to(rows)
+    products = inner_products(points.reshape(-1, count, dimensions), count, dimensions)
+    matrix = products[:, :count, :count].copy()
+    return torch.from_numpy(matrix.reshape(*rows.shape[:-1], count)), pullback_to(rows)
 
 
 def cka(arguments: CKA, wanted: Wanted) -> Result | None:

@@ -15,7 +15,6 @@ from torchitl.kernels.numba.matrices.padded import (
     inner_products,
     product,
     symmetrise,
-    upper_products,
     zeros,
 )
 from torchitl.kernels.numba.simd.lane_math import exp2, fma, full_row, row_sum
@@ -59,9 +58,7 @@ def linear(points: Array) -> Grams | None:
     entries /= size[..., None]
 
     def pullback(slopes: Array, gradient: Array) -> None:
-        _finish_gradients(
-            product(slopes, z, count, count), z, (2 / size).repeat(dimensions, 1), gradient
-        )
+        _finish_gradients(product(slopes, z, count), z, (2 / size).repeat(dimensions, 1), gradient)
 
     return Grams(entries, pullback)
 
@@ -99,7 +96,7 @@ def _by_product(points: Array, scales: Array, spread: int, max_norm: float) -> G
     largest = _centre(points, scales, z, norms)
     if not largest <= 1e3 * max_norm:
         return None
-    kernel = upper_products(z, count, dimensions)
+    kernel = inner_products(z, count, dimensions, upper=True)
     _exponentiate(kernel, norms, -LOG2_E / spread)
     symmetrise(kernel)
     if largest > max_norm and ((kernel[:, :count].sum(2) - 1) * norms).max() > max_norm:
@@ -107,7 +104,7 @@ def _by_product(points: Array, scales: Array, spread: int, max_norm: float) -> G
 
     def pullback(slopes: Array, gradient: Array) -> Array:
         _to_pulls(kernel, count, 4 / spread, slopes)
-        return _finish_gradients(product(slopes, z, count, count), z, scales, gradient)
+        return _finish_gradients(product(slopes, z, count), z, scales, gradient)
 
     return Grams(kernel, pullback)
 
@@ -152,18 +149,18 @@ def _fill_products(
 def _exponentiate(products: Array, norms: Array, factor: float) -> bool:
     """Into the kernel's upper triangle, with half of the diagonal. False unless all are finite."""
     sets, count = norms.shape
-    padded, zero_if_finite = aligned_zeros((2, products.shape[1]), norms), full_row(norms, 0)
+    rows, zero_if_finite = aligned_zeros((2, products.shape[1]), norms), full_row(norms, 0)
     for s in range(sets):
         for i in range(count):
-            padded[0, i], padded[1, i] = norms[s, i], 1
+            rows[0, i], rows[1, i] = norms[s, i], 1
         for i in range(count):
-            padded[1, i] = 0  # it is 1 at the samples after i
+            rows[1, i] = 0  # it is 1 at the samples after i
             for j in range(i // LANES * LANES, count, LANES):
                 squares = fma(
-                    load_row(products, (s, i, j)), -2, load_row(padded, (0, j)) + norms[s, i]
+                    load_row(products, (s, i, j)), -2, load_row(rows, (0, j)) + norms[s, i]
                 )
                 zero_if_finite = zero_if_finite + squares * 0
-                store(products, (s, i, j), exp2(squares * factor) * load_row(padded, (1, j)))
+                store(products, (s, i, j), exp2(squares * factor) * load_row(rows, (1, j)))
             products[s, i, i] = 0.5
     return row_sum(zero_if_finite) == 0
 

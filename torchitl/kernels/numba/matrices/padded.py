@@ -1,5 +1,6 @@
 """Stacks of float64 matrices, padded with zeros to whole registers, and their products."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -26,14 +27,18 @@ NOT_SUBNORMAL = 1e-100
 _PRODUCTS_PER_NANOSECOND = 50
 _TILE = max(LANES, SQUARE)
 _TERMS_IN_CACHE = 128
-_FLOAT64 = np.zeros(1)
+_COORDINATES_PER_COPY = 256
 
 
-@jit
 def zeros(sets: int, rows: int, columns: int) -> Array:
-    """A row is an odd number of cache lines, or a column would crowd into a few cache sets."""
-    shape = sets, -(-rows // _TILE) * _TILE, -(-columns // _TILE) * _TILE + SQUARE
-    return aligned_zeros(shape, _FLOAT64)
+    """A row is an odd number of whole cache lines, or a column would crowd into a few cache sets.
+
+    They come from NumPy, which asks for huge pages. To touch small ones takes 2 ns an entry.
+    """
+    rows, columns = -(-rows // _TILE) * _TILE, -(-columns // _TILE) * _TILE + SQUARE
+    memory = np.zeros(sets * rows * columns + SQUARE)
+    offset = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % 64
+    return np.ndarray((sets, rows, columns), np.float64, memory, offset)
 
 
 def in_parts(function: Callable[..., None], products: float, *arguments: Any) -> None:
@@ -45,29 +50,28 @@ def in_parts(function: Callable[..., None], products: float, *arguments: Any) ->
         thread_map(lambda part: function(*arguments, part, parts), range(parts))
 
 
-def product(left: Array, right: Array, rows: int, terms: int, *, upper: bool = False) -> Array:
-    """`leftᵀ right`, where left is terms x rows. With `upper`, tiles below the diagonal stay 0.
-
-    BLAS has half of this speed where it does not use AVX-512, as MKL on AMD's processors.
-    """
-    result = zeros(len(left), rows, right.shape[2] - SQUARE)
-    in_parts(_add_product, result.size * terms, left, right, rows, terms, upper, result)
+def product(symmetric: Array, right: Array, count: int) -> Array:
+    """BLAS has half of this speed where it does not use AVX-512, as MKL on AMD's processors."""
+    result = zeros(len(right), count, right.shape[2] - SQUARE)
+    in_parts(_add_product, result.size * count, symmetric, right, count, count, False, result)
     return result
 
 
-def upper_products(points: Array, count: int, dimensions: int) -> Array:
-    """The inner products of the rows, from the tiles of `LANES` on the diagonal upwards."""
-    columns = zeros(len(points), dimensions, count)
-    _add_transpose(points, columns)
-    return product(columns, columns, count, dimensions, upper=True)
-
-
-def inner_products(points: Array, count: int, dimensions: int) -> Array:
-    """All of them."""
-    products = upper_products(points, count, dimensions)
-    _halve_diagonal_tiles(products)
-    symmetrise(products)
-    return products
+def inner_products(points: Array, count: int, dimensions: int, *, upper: bool = False) -> Array:
+    """Of (B, N, d) points, padded or not. With `upper`, what lies below the diagonal is void."""
+    result = zeros(len(points), count, count)
+    for start in range(0, dimensions, _COORDINATES_PER_COPY):
+        terms = min(dimensions - start, _COORDINATES_PER_COPY)
+        columns, work = zeros(len(points), terms, count), result.size * terms / 2
+        if points.flags.c_contiguous:  # NumPy transposes slowly
+            _fill_columns(points, count, start, terms, columns)
+        else:
+            columns[:, :terms, :count] = points[:, :count, start : start + terms].mT
+        in_parts(_add_product, work, columns, columns, count, terms, True, result)
+    if not upper:
+        _halve_diagonal_tiles(result)
+        symmetrise(result)
+    return result
 
 
 @jit
@@ -83,6 +87,7 @@ def _add_product(
     left: Array, right: Array, rows: int, terms: int, upper: bool, result: Array,
     part: int, parts: int,
 ) -> None:  # fmt: skip
+    """`leftᵀ right`, where left is terms x rows."""
     block = aligned_zeros((ROWS, LANES), result)
     for s in range(len(result)):
         for start in range(0, terms, _TERMS_IN_CACHE):
@@ -97,11 +102,16 @@ def _add_product(
 
 
 @jit
-def _add_transpose(source: Array, target: Array) -> None:
-    for s in range(len(source)):
-        for j in range(0, target.shape[1], SQUARE):
-            for i in range(0, source.shape[1], SQUARE):
-                add_transposed_square(source, (s, i, j), target, (s, j, i))
+def _fill_columns(points: Array, count: int, start: int, terms: int, columns: Array) -> None:
+    for s in range(len(points)):
+        for k in range(0, terms, SQUARE):
+            for i in range(0, count, SQUARE):
+                if i + SQUARE <= points.shape[1] and start + k + SQUARE <= points.shape[2]:
+                    add_transposed_square(points, (s, i, start + k), columns, (s, k, i))
+                    continue
+                for row in range(i, min(i + SQUARE, count)):
+                    for column in range(k, min(k + SQUARE, terms)):
+                        columns[s, column, row] = points[s, row, start + column]
 
 
 @jit
