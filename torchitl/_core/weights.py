@@ -14,7 +14,7 @@ from torchitl._core.inputs import check_device, check_tensor, result_dtype
 MAX_FLOAT32_GRADIENT = 1e36
 
 # Gradients divide by a product of two weights. Smaller ones need float64, or else count as 0.
-_LEAST_WEIGHT = {torch.float32: 1e-15, torch.float64: 1e-140}
+LEAST_WEIGHT = {torch.float32: 1e-15, torch.float64: 1e-140}
 
 
 def as_weights(name: str, weights: Tensor, points: Tensor) -> Tensor:
@@ -31,7 +31,7 @@ def as_weights(name: str, weights: Tensor, points: Tensor) -> Tensor:
         total = weights.sum(-1, keepdim=True)
         valid = (weights.amin(-1, keepdim=True) >= 0) & (total > 0) & (total < math.inf)
         return _without_tiny(weights / total.where(valid, math.nan), dtype)
-    if _checked_least(name, weights) >= _LEAST_WEIGHT[dtype]:
+    if _checked_least(name, weights) >= LEAST_WEIGHT[dtype]:
         return (weights / weights.sum(-1, keepdim=True)).to(dtype)
     wide = weights.double()
     if wide.requires_grad and weights.dtype == torch.float32:
@@ -53,7 +53,7 @@ def _checked_least(name: str, weights: Tensor) -> float:
 
 
 def _without_tiny(weights: Tensor, dtype: torch.dtype) -> Tensor:
-    return (weights * ((weights >= _LEAST_WEIGHT[dtype]) | (weights == 0))).to(dtype)
+    return (weights * ((weights >= LEAST_WEIGHT[dtype]) | (weights == 0))).to(dtype)
 
 
 def _cap_gradient(gradient: Tensor | None) -> Tensor | None:

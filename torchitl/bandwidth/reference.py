@@ -10,8 +10,7 @@ from torch import Tensor
 from torchitl._core.devices import can_read
 from torchitl._core.order import Values, quartile, sort_values
 from torchitl.bandwidth._operator import apply_rule
-
-_NORMAL_IQR = 1.349
+from torchitl.kernels.operations.rule_width import NORMAL_IQR, silverman_factor
 
 
 def silverman(x: Tensor, *, weights: Tensor | None = None) -> Tensor:
@@ -47,15 +46,14 @@ def width_of(points: Tensor, present: Tensor | None) -> Values:
             spread = _spread(sort_values(points.mT).numpy(), None)
     else:
         spread = _spread(sort_values(points.mT), None)
-    dimensions = points.shape[-1]
-    return (spread * (4 / (dimensions + 2) / size) ** (1 / (dimensions + 4))).mT
+    return (spread * silverman_factor(size, points.shape[-1])).mT
 
 
 def _spread(ordered: Values, count: Tensor | None) -> Values:
     """Of sorted values, or of the first `count`."""
     library: Any = np if isinstance(ordered, np.ndarray) else torch
     lower = quartile(ordered, 1, count)
-    robust = (quartile(ordered, 3, count) - lower) / _NORMAL_IQR
+    robust = (quartile(ordered, 3, count) - lower) / NORMAL_IQR
     offsets = ordered - lower
     size: Any = ordered.shape[-1]
     reach = library.maximum(-offsets[..., :1], quartile(offsets, 4, count))

@@ -9,9 +9,7 @@ from torch import Tensor
 from torchitl._core.devices import can_read, widest_float
 from torchitl._core.inputs import batch_shape, check_device, check_tensor, with_batch
 from torchitl.functional._parzen import Parzen
-
-# Classes are laid this many σ apart on an extra axis, where the kernel between them is e^-256.
-_CLASS_DISTANCE = 32
+from torchitl.kernels.operations.hsic import CLASS_DISTANCE
 
 
 class Classes(NamedTuple):
@@ -27,14 +25,14 @@ class Classes(NamedTuple):
         """From labels that have the batch axes of x."""
         if labels.ndim == 1 and not labels.is_floating_point() and can_read(labels):
             ranks = labels.long().unique(return_inverse=True)[1]  # in a third of the operations
-            return cls(ranks.to(x.points.dtype).mul_(_CLASS_DISTANCE)[:, None], ranks, x.weights)
+            return cls(ranks.to(x.points.dtype).mul_(CLASS_DISTANCE)[:, None], ranks, x.weights)
         labels = labels.detach().contiguous()
         labels = labels if labels.is_floating_point() else labels.long()
         ordered, order = labels.sort()
         starts = (ordered != torch.cat([ordered[..., :1], ordered[..., :-1]], -1)).cumsum(-1)
         ranks = torch.zeros_like(starts).scatter(-1, order, starts)
         nan_if_bad = (labels * 0).to(x.points.dtype)
-        return cls(nan_if_bad.add(ranks, alpha=_CLASS_DISTANCE)[..., None], ranks, x.weights)
+        return cls(nan_if_bad.add(ranks, alpha=CLASS_DISTANCE)[..., None], ranks, x.weights)
 
     def joined_with(self, x: Parzen) -> Parzen:
         sigma = unit = x.sigma

@@ -10,7 +10,6 @@ from torchitl._core.inputs import as_floats, as_points, batch_shape, check_devic
 from torchitl._core.weights import as_weights
 from torchitl.functional._parzen import Parzen
 from torchitl.functional._sigma import Sigma, resolve_sigma
-from torchitl.kernels.operations.rms_width import rms_width
 
 
 def one_set(
@@ -24,8 +23,6 @@ def one_set(
     points = as_points(name, x)
     if weights is None and _needs_no_conversion(x, sigma):
         return Parzen(points, None, sigma, x.dtype)  # type: ignore[arg-type]
-    if weights is None and takes_own_width(x, sigma):
-        return Parzen(points, None, rms_width(points, None), x.dtype)
     return _estimates({name: points}, sigma, [("weights", weights)], None, sigma_name)[0]
 
 
@@ -82,12 +79,6 @@ def in_one_space(
         return [Parzen(points, None, sigma, x.dtype) for points in (first, second)]  # type: ignore[arg-type]
     sets = {name: first, other_name: second}
     return _estimates(sets, sigma, weights, pool, sigma_name, own_batches)
-
-
-def takes_own_width(x: Tensor, sigma: Sigma) -> bool:
-    """Whether this is the modules' default call, with samples that need no conversion."""
-    is_default = type(sigma) is str and sigma == "robust_rms"
-    return is_default and isinstance(x, Tensor) and x.dtype in (torch.float32, torch.float64)
 
 
 def _needs_no_conversion(x: Tensor, sigma: Sigma) -> bool:

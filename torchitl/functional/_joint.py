@@ -5,14 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchitl._core.devices import can_read
 from torchitl._core.inputs import batch_shape, check_device, check_flag, result_dtype
 from torchitl.functional._classes import Classes, with_classes
-from torchitl.functional._estimates import one_set, takes_own_width
+from torchitl.functional._estimates import one_set
 from torchitl.functional._parzen import Parzen
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import concatenated
-from torchitl.kernels.operations.measures import DependenceAtOwnWidths, dependence_at_own_widths
 
 
 def second_sigma(sigma: Sigma, sigma_y: Sigma | None) -> tuple[Sigma, str]:
@@ -51,22 +49,6 @@ def paired_variables(
     if sigma_y is not None:
         raise ValueError(f"class labels have no width, but got sigma_y={sigma_y!r} with discrete_y")
     return with_classes(one_set(x, sigma, weights), y)
-
-
-def default_dependence(
-    x: Tensor, y: Tensor, sigma: Sigma, *, discrete_y: bool, hsic: bool, unbiased: bool = False
-) -> Tensor | None:
-    """A module's default call in one operation, as the widths would cost more than small sums do.
-
-    It is None for any other `sigma`, or if the back end has no such form.
-    """
-    if not (takes_own_width(x, sigma) and can_read(x)):
-        return None
-    p, q = paired_variables(x, y, 1.0, None, None, discrete_y=discrete_y)
-    sigma_y = q.sigma if isinstance(q, Classes) else None
-    arguments = DependenceAtOwnWidths(p.points, q.points, sigma_y, hsic, unbiased)
-    value = dependence_at_own_widths(arguments)
-    return None if value is None else p.result(value)
 
 
 def check_same_count(estimates: dict[str, Parzen]) -> None:

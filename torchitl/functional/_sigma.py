@@ -15,7 +15,9 @@ from torchitl._core.inputs import as_positive, check_tensor
 from torchitl._core.private import is_tracing, is_transformed
 from torchitl.bandwidth import RULES, robust_rms
 from torchitl.kernels import Width
+from torchitl.kernels.engine import Operation
 from torchitl.kernels.operations.rms_width import rms_width
+from torchitl.kernels.operations.rule_width import QUICK_RULES, RuleWidth
 from torchitl.kernels.operations.shared_width import SharedWidth, held_far_from_target
 
 Rule = Callable[[Tensor], Tensor | float]
@@ -68,7 +70,11 @@ def resolve_sigma(
     rule = named_rule(sigma)
     if rule is not None:
         sets = sets if differentiate else [each.detach() for each in sets]
-        width = _differentiable_width(rule, sets, weights)
+        if rule.__name__ in QUICK_RULES:
+            y, weights_y = (sets[1], weights[1]) if len(sets) > 1 else (None, None)
+            width = _quick_width(RuleWidth(sets[0], y, rule.__name__, weights[0], weights_y))
+        else:
+            width = _differentiable_width(rule, sets, weights)
         return width.item() if is_fixed_number(width) else width
     from_rule = callable(sigma)
     if callable(sigma):
@@ -110,6 +116,17 @@ def _differentiable_width(
         smooth = rms_width(columns, shares).squeeze(-1).mT
         pooled = torch.linalg.vector_norm(smooth, dim=-1, keepdim=True)
     return _held_far_from_target(width * (smooth / smooth.detach()), pooled, sets, weights)
+
+
+def _width_by_name(arguments: RuleWidth) -> Tensor:
+    x, y, rule, weights_x, weights_y = arguments
+    sets, weights = ([x], [weights_x]) if y is None else ([x, y], [weights_x, weights_y])
+    return _differentiable_width(RULES[rule], sets, weights)
+
+
+_quick_width = Operation(
+    RuleWidth, reference=_width_by_name, result=RuleWidth.empty_result, per_set=lambda each: True
+)
 
 
 def _held_far_from_target(

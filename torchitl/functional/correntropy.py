@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchitl._core.inputs import check_flag, paired, result_dtype
+from torchitl.functional._at_once import at_once
 from torchitl.functional._estimates import in_one_space
 from torchitl.functional._joint import check_same_count
 from torchitl.functional._parzen import normalised, per_sample
@@ -31,8 +32,10 @@ from torchitl.kernels.operations.error_statistics import (
     median_size,
     per_set,
 )
+from torchitl.kernels.operations.public import OfPartners
 
 
+@at_once(OfPartners)
 def correntropy(
     x: Tensor, y: Tensor, sigma: Sigma, *, centered: bool = False, weights: Tensor | None = None
 ) -> Tensor:

@@ -5,6 +5,7 @@ from torch import Tensor
 from torchitl._core.devices import can_read, widest_float, without_autocast
 from torchitl._core.inputs import as_alpha, batch_shape, check_tensor, result_dtype, with_batch
 from torchitl._core.weights import as_weights
+from torchitl.functional._at_once import at_once
 from torchitl.functional._conditional import conditional_divergence
 from torchitl.functional._estimates import in_one_space, one_set, two_sets
 from torchitl.functional._joint import aligned, check_same_count, second_sigma
@@ -14,8 +15,10 @@ from torchitl.kernels import log_channel_fields
 from torchitl.kernels.means import log_power_mean
 from torchitl.kernels.operations.broadcast import has_other_batch
 from torchitl.kernels.operations.cauchy_schwarz import CSDivergence, cauchy_schwarz
+from torchitl.kernels.operations.public import OfConditionals, OfGroups, OfTwoSets
 
 
+@at_once(OfTwoSets)
 def cs_divergence(
     x: Tensor,
     y: Tensor,
@@ -49,6 +52,7 @@ def cs_divergence(
     return p.result(compute(CSDivergence(p.points, q.points, p.sigma, p.weights, q.weights)))
 
 
+@at_once(OfTwoSets)
 def euclidean_divergence(
     x: Tensor,
     y: Tensor,
@@ -74,6 +78,7 @@ def euclidean_divergence(
     return p.result(times_exp(within.sub(p.log_cross_potential(q).exp(), alpha=2), unit))
 
 
+@at_once(OfTwoSets)
 def renyi_divergence(
     x: Tensor,
     y: Tensor,
@@ -102,6 +107,7 @@ def renyi_divergence(
     )
 
 
+@at_once(OfConditionals)
 def conditional_cs_divergence(
     x: Tensor, y: Tensor, u: Tensor, v: Tensor, sigma: Sigma, *, sigma_y: Sigma | None = None
 ) -> Tensor:
@@ -136,6 +142,7 @@ def conditional_cs_divergence(
     return p_x.result(conditional_divergence(p_x, p_y, p_u, p_v))
 
 
+@at_once(OfGroups)
 def group_cs_divergence(x: Tensor, assignments: Tensor, sigma: Sigma) -> Tensor:
     """The Cauchy-Schwarz divergence among K groups of one set, which clustering maximises.
 

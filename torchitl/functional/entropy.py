@@ -2,13 +2,16 @@
 
 from torch import Tensor
 
-from torchitl._core.inputs import as_alpha, as_points, check_flag
-from torchitl.functional._estimates import one_set, takes_own_width
+from torchitl._core.inputs import as_alpha, check_flag
+from torchitl.functional._at_once import at_once
+from torchitl.functional._estimates import one_set
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels.means import log_power_mean
-from torchitl.kernels.operations.measures import entropy_at_once, entropy_at_own_width
+from torchitl.kernels.operations.measures import entropy_at_once
+from torchitl.kernels.operations.public import OfOneSet
 
 
+@at_once(OfOneSet)
 def quadratic_entropy(
     x: Tensor, sigma: Sigma, *, weights: Tensor | None = None, leave_one_out: bool = False
 ) -> Tensor:
@@ -30,10 +33,6 @@ def quadratic_entropy(
         tensor(1.7564)
     """
     plain = weights is None and leave_one_out is False
-    if plain and takes_own_width(x, sigma):
-        value = entropy_at_own_width(as_points("x", x), matrix=False)
-        if value is not None:
-            return value
     p = one_set(x, sigma, weights)
     value = entropy_at_once(p.points, p.sigma) if plain else None
     return p.result(
@@ -41,6 +40,7 @@ def quadratic_entropy(
     )
 
 
+@at_once(OfOneSet)
 def renyi_entropy(
     x: Tensor,
     sigma: Sigma,

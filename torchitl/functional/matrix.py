@@ -4,14 +4,15 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from torchitl._core.inputs import as_alpha, as_points, check_list
-from torchitl.functional._estimates import one_set, takes_own_width
+from torchitl._core.inputs import as_alpha, check_list
+from torchitl.functional._at_once import at_once
+from torchitl.functional._estimates import one_set
 from torchitl.functional._joint import aligned, joint, two_variables
 from torchitl.functional._parzen import Parzen
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import log_mean_kernel_near_one
 from torchitl.kernels.operations.matrix_entropies import matrix_entropies
-from torchitl.kernels.operations.measures import entropy_at_own_width
+from torchitl.kernels.operations.public import OfOneSet
 
 
 def matrix_entropy(x: Tensor, sigma: Sigma, *, alpha: float) -> Tensor:
@@ -36,10 +37,8 @@ def matrix_entropy(x: Tensor, sigma: Sigma, *, alpha: float) -> Tensor:
         tensor(0.7847)
     """
     alpha = as_alpha(alpha)
-    if alpha == 2 and takes_own_width(x, sigma):
-        value = entropy_at_own_width(as_points("x", x), matrix=True)
-        if value is not None:
-            return value
+    if alpha == 2:
+        return _matrix_entropy_of_order_two(x, sigma)
     return _entropies([one_set(x, sigma)], (1,), alpha)
 
 
@@ -132,6 +131,11 @@ def matrix_total_correlation(
         for index, (samples, own) in enumerate(zip(variables, sigmas, strict=True))
     }
     return _entropies(aligned(estimates), (-1, *[1] * len(variables)), as_alpha(alpha))
+
+
+@at_once(OfOneSet)
+def _matrix_entropy_of_order_two(x: Tensor, sigma: Sigma) -> Tensor:
+    return _entropies([one_set(x, sigma)], (1,), 2)
 
 
 def _entropies(variables: Sequence[Parzen], signs: tuple[int, ...], alpha: float) -> Tensor:

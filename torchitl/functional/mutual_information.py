@@ -6,15 +6,18 @@ from typing import NamedTuple
 from torch import Tensor
 
 from torchitl._core.inputs import as_alpha
+from torchitl.functional._at_once import at_once
 from torchitl.functional._classes import Classes
-from torchitl.functional._joint import default_dependence, joint, paired_variables
+from torchitl.functional._joint import joint, paired_variables
 from torchitl.functional._parzen import Parzen, in_range, times_exp
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import log_joint_fields
 from torchitl.kernels.means import log_power_mean, weighted_mean
 from torchitl.kernels.operations.measures import information_at_once
+from torchitl.kernels.operations.public import OfTwoVariables
 
 
+@at_once(OfTwoVariables)
 def cs_mutual_information(
     x: Tensor,
     y: Tensor,
@@ -49,10 +52,6 @@ def cs_mutual_information(
         >>> cs_mutual_information(x, torch.tensor([0, 0, 1]), 1.0, discrete_y=True)
         tensor(0.3559)
     """
-    if weights is None and sigma_y is None:
-        value = default_dependence(x, y, sigma, discrete_y=discrete_y, hsic=False)
-        if value is not None:
-            return value
     pair = _Pair(*paired_variables(x, y, sigma, sigma_y, weights, discrete_y=discrete_y))
     if weights is None:
         value = information_at_once(pair.x.points, pair.y.points, pair.x.sigma, pair.y.sigma)
@@ -62,6 +61,7 @@ def cs_mutual_information(
     return pair.x.result((together * apart / (cross * cross)).log())
 
 
+@at_once(OfTwoVariables)
 def euclidean_mutual_information(
     x: Tensor,
     y: Tensor,
@@ -94,6 +94,7 @@ def euclidean_mutual_information(
     return pair.x.result(times_exp((together + apart).sub(cross, alpha=2), normaliser))
 
 
+@at_once(OfTwoVariables)
 def renyi_mutual_information(
     x: Tensor,
     y: Tensor,

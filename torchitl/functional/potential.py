@@ -5,15 +5,18 @@ import math
 from torch import Tensor
 
 from torchitl._core.inputs import check_tensor, exceeds
+from torchitl.functional._at_once import at_once
 from torchitl.functional._estimates import one_set, set_and_queries, two_sets
 from torchitl.functional._parzen import normalised, per_sample
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import kernel_pull
 from torchitl.kernels.operations.pairwise_forces import PairwiseForces, forces_of_pairs
+from torchitl.kernels.operations.public import AtPoints, OfOneSet, OfTwoSets
 
 MAX_PAIRWISE_ELEMENTS = 2**28
 
 
+@at_once(OfOneSet)
 def information_potential(
     x: Tensor, sigma: Sigma, *, weights: Tensor | None = None, leave_one_out: bool = False
 ) -> Tensor:
@@ -41,6 +44,7 @@ def information_potential(
     return p.result(normalised(p.log_potential(leave_one_out), unit))
 
 
+@at_once(OfTwoSets)
 def cross_information_potential(
     x: Tensor,
     y: Tensor,
@@ -73,6 +77,7 @@ def cross_information_potential(
     return p.result(normalised(p.log_cross_potential(q), unit))
 
 
+@at_once(AtPoints)
 def potential_field(
     x: Tensor, sigma: Sigma, *, at: Tensor | None = None, weights: Tensor | None = None
 ) -> Tensor:
@@ -98,6 +103,7 @@ def potential_field(
     return p.result(normalised(p.log_field(queries), per_sample(unit)))
 
 
+@at_once(AtPoints)
 def parzen_log_density(
     x: Tensor, sigma: Sigma, *, at: Tensor, weights: Tensor | None = None
 ) -> Tensor:

@@ -7,15 +7,18 @@ from torch import Tensor
 
 from torchitl._core.devices import can_read
 from torchitl._core.inputs import as_positive, check_flag
+from torchitl.functional._at_once import at_once
 from torchitl.functional._estimates import two_sets
-from torchitl.functional._joint import default_dependence, paired_variables
+from torchitl.functional._joint import paired_variables
 from torchitl.functional._parzen import Parzen
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels.operations.broadcast import has_other_batch
 from torchitl.kernels.operations.hsic import HSIC, independence_criterion
 from torchitl.kernels.operations.mmd import MMD, squared_mmd
+from torchitl.kernels.operations.public import OfTwoSets, OfTwoVariables
 
 
+@at_once(OfTwoSets)
 def mmd(
     x: Tensor,
     y: Tensor,
@@ -59,6 +62,7 @@ def mmd(
     return p.result(compute(MMD(p.points, q.points, p.sigma, a, b, scales, unbiased)))
 
 
+@at_once(OfTwoVariables)
 def hsic(
     x: Tensor,
     y: Tensor,
@@ -94,10 +98,6 @@ def hsic(
         (tensor(0.0983), tensor(0.1928))
     """
     check_flag("unbiased", unbiased)
-    if weights is None and sigma_y is None:
-        value = default_dependence(x, y, sigma, discrete_y=discrete_y, hsic=True, unbiased=unbiased)
-        if value is not None:
-            return value
     p, q = paired_variables(x, y, sigma, sigma_y, weights, discrete_y=discrete_y)
     weights = weights_of_enough(p, "x", least=4) if unbiased else p.weights
     return p.result(

@@ -35,8 +35,8 @@ class Operation(Generic[Arguments]):
     It is tried as the back end's fast form, then by `portable`, and last by `reference`.
 
     Args:
-        arguments: A named tuple of tensors, numbers, tuples of numbers, flags, dtypes and None.
-            The first is a tensor, whose device decides the back end.
+        arguments: A named tuple of tensors, numbers, tuples of numbers, flags, names, dtypes and
+            None. The first is a tensor, whose device decides the back end.
         reference: The definition, in operations that every autograd mode can follow.
         result: Gives an empty tensor of the value's shape and dtype, for tracers. With None they
             follow the reference.

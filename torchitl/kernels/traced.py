@@ -44,7 +44,7 @@ def _flatten(value: Any, tensors: list[Tensor], floats: list[Tensor]) -> str:
         # As a tensor, a number that is annealed needs no new graph for each value.
         floats.append(torch.ones((), dtype=torch.float64, device="cpu") * value)  # type: ignore[operator]
         return "'float'"
-    if isinstance(value, torch.dtype):
+    if isinstance(value, (torch.dtype, str)):
         return f"'{value}'"
     return str(value if value is None or isinstance(value, bool) else operator.index(value))
 
@@ -57,7 +57,9 @@ def _filled(slot: Any, sources: Mapping[str, Iterator[Any]]) -> Any:
         return tuple(_filled(each, sources) for each in slot)
     if not isinstance(slot, str):
         return slot
-    return next(sources[slot]) if slot in sources else getattr(torch, slot.removeprefix("torch."))
+    if slot in sources:
+        return next(sources[slot])
+    return getattr(torch, slot.removeprefix("torch.")) if slot.startswith("torch.") else slot
 
 
 def _unflatten(

@@ -11,6 +11,10 @@ Array = np.ndarray[Any, Any]
 Batched = TypeVar("Batched", bound=Any)
 
 
+class Declined(Exception):
+    """A fast form leaves this case to the reference."""
+
+
 class Extent(NamedTuple):
     """The size of a sum."""
 

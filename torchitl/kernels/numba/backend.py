@@ -3,19 +3,18 @@
 import torch
 
 from torchitl.kernels.interface import Backend
-from torchitl.kernels.numba.fast_forms import entropy, sums
-from torchitl.kernels.numba.fast_forms.cauchy_schwarz import cauchy_schwarz
+from torchitl.kernels.numba.fast_forms import sums
 from torchitl.kernels.numba.fast_forms.errors import correntropy, mee
 from torchitl.kernels.numba.fast_forms.gram import cka, gram, linear_gram
-from torchitl.kernels.numba.fast_forms.hsic import dependence, dependence_at_own_widths
-from torchitl.kernels.numba.fast_forms.mmd import mmd
 from torchitl.kernels.numba.fast_forms.pair_median import pair_median
 from torchitl.kernels.numba.fast_forms.pairwise_forces import pairwise_forces
 from torchitl.kernels.numba.fast_forms.pull import pull
 from torchitl.kernels.numba.fast_forms.rms_width import rms_width
 from torchitl.kernels.numba.fast_forms.slopes import field_slope, mmd_slope, total_slope
 from torchitl.kernels.numba.fast_forms.spectral_entropy import matrix_entropies, spectral_entropy
+from torchitl.kernels.numba.measures import forms
 from torchitl.kernels.numba.moments import moments
+from torchitl.kernels.operations import public
 from torchitl.kernels.operations.cauchy_schwarz import CSDivergence
 from torchitl.kernels.operations.correntropy import Correntropy, CorrentropyOfEach
 from torchitl.kernels.operations.gram import Gram
@@ -23,18 +22,14 @@ from torchitl.kernels.operations.hsic import CKA, HSIC
 from torchitl.kernels.operations.inner_products import InnerProducts
 from torchitl.kernels.operations.log_sum import FieldSlope, LogSum, TotalSlope
 from torchitl.kernels.operations.matrix_entropies import MatrixEntropies
-from torchitl.kernels.operations.measures import (
-    CSInformation,
-    DependenceAtOwnWidths,
-    EntropyAtOwnWidth,
-    QuadraticEntropy,
-)
+from torchitl.kernels.operations.measures import CSInformation, QuadraticEntropy
 from torchitl.kernels.operations.mee import MEE, MEEOfEach, MEEWithWidths
 from torchitl.kernels.operations.mmd import MMD, MMDSlope
 from torchitl.kernels.operations.pair_median import PairMedian
 from torchitl.kernels.operations.pairwise_forces import PairwiseForces
 from torchitl.kernels.operations.pull import Pull
 from torchitl.kernels.operations.rms_width import RmsWidth
+from torchitl.kernels.operations.rule_width import RuleWidth
 from torchitl.kernels.operations.shared import SharedFields
 from torchitl.kernels.operations.spectral_entropy import SpectralEntropy
 
@@ -48,12 +43,26 @@ BACKEND = Backend(
     "numba",
     moments,
     {
+        public.OfOneSet: forms.of_one_set,
+        public.AtPoints: forms.at_points,
+        public.OfTwoSets: forms.of_two_sets,
+        public.OfPartners: forms.of_partners,
+        public.OfTwoVariables: forms.of_two_variables,
+        public.OfConditionals: forms.of_conditionals,
+        public.OfGroups: forms.of_groups,
+        RuleWidth: forms.of_rule,
+        QuadraticEntropy: forms.as_public(forms.of_one_set, public.OfOneSet, "quadratic_entropy"),
+        CSDivergence: forms.as_public(forms.of_two_sets, public.OfTwoSets, "cs_divergence"),
+        MMD: forms.as_public(forms.of_two_sets, public.OfTwoSets, "mmd"),
+        HSIC: forms.as_public(forms.of_two_variables, public.OfTwoVariables, "hsic"),
+        CSInformation: forms.as_public(
+            forms.of_two_variables, public.OfTwoVariables, "cs_mutual_information"
+        ),
         LogSum: sums.log_sum,
         FieldSlope: field_slope,
         TotalSlope: total_slope,
         MMDSlope: mmd_slope,
         Pull: pull,
-        CSDivergence: cauchy_schwarz,
         SharedFields: sums.shared_fields,
         MEE: mee.loss,
         MEEWithWidths: mee.loss,
@@ -62,18 +71,12 @@ BACKEND = Backend(
         CorrentropyOfEach: correntropy.loss,
         RmsWidth: rms_width,
         PairMedian: pair_median,
-        MMD: mmd,
-        HSIC: dependence,
         PairwiseForces: pairwise_forces,
         CKA: cka,
         InnerProducts: linear_gram,
         Gram: gram,
         SpectralEntropy: spectral_entropy,
         MatrixEntropies: matrix_entropies,
-        DependenceAtOwnWidths: dependence_at_own_widths,
-        CSInformation: dependence,
-        QuadraticEntropy: entropy.quadratic_entropy,
-        EntropyAtOwnWidth: entropy.entropy_at_own_width,
     },
     _check,
 )

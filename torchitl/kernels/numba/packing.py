@@ -27,7 +27,7 @@ def packed_zeros(count: int, coordinates: int, lanes: int, like: Array) -> Array
 
 
 @jit_helper
-def _filled(count: int, block: int, lanes: int) -> int:
+def filled_lanes(count: int, block: int, lanes: int) -> int:
     return lanes if (block + 1) * lanes <= count else count - block * lanes
 
 
@@ -36,7 +36,7 @@ def pack_values(values: Array, s: int, lanes: int, like: Array) -> Array:
     """Pack set s of one number per point."""
     packed = packed_zeros(values.shape[1], 1, lanes, like)
     for block in range(len(packed)):
-        for lane in range(_filled(values.shape[1], block, lanes)):
+        for lane in range(filled_lanes(values.shape[1], block, lanes)):
             packed[block, 0, lane] = values[s, np.uint64(block * lanes + lane)]
     return packed
 
@@ -66,14 +66,15 @@ def pack_points(
     packed = packed_zeros(count, dimensions, lanes, like)
     nan_or_zero = full_row(packed, 0)
     for block in range(len(packed)):
-        start, filled = block * lanes, _filled(count, block, lanes)
-        squares = dimensions // SQUARE * SQUARE if filled % SQUARE == 0 else 0
-        for lane in range(0, filled, SQUARE):
-            for k in range(0, squares, SQUARE):
-                add_transposed_square(points, (s, start + lane, k), packed, (block, k, lane))
+        start, filled = block * lanes, filled_lanes(count, block, lanes)
+        for first in range(0, filled, SQUARE):
+            whole = dimensions // SQUARE * SQUARE if first + SQUARE <= filled else 0
+            for k in range(0, whole, SQUARE):
+                add_transposed_square(points, (s, start + first, k), packed, (block, k, first))
+            for lane in range(first, first + SQUARE if first + SQUARE < filled else filled):
+                for k in range(np.uint64(whole), np.uint64(dimensions)):
+                    packed[block, k, lane] = points[s, np.uint64(start + lane), k]
         for k in range(dimensions):
-            for lane in range(filled if k >= squares else 0):
-                packed[block, k, lane] = points[s, np.uint64(start + lane), k]
             row = load_row(packed, (block, k, 0)) * parts[0, 0, k]
             store(packed, (block, k, 0), row)
             nan_or_zero = fma(row, 0, nan_or_zero)
@@ -91,7 +92,7 @@ def add_unpacked(
     _, count, dimensions = moment.shape
     lanes = totals.shape[2]
     for block in range(len(totals)):
-        start, filled = block * lanes, _filled(count, block, lanes)
+        start, filled = block * lanes, filled_lanes(count, block, lanes)
         squares = dimensions // SQUARE * SQUARE if filled % SQUARE == 0 else 0
         for k in range(dimensions):
             unit = (

@@ -5,12 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from torchitl._core import thresholds
 from torchitl._core.threads import split, thread_count, thread_map
 from torchitl.kernels.numba import tiles
 from torchitl.kernels.numba.arrays import Array, Extent, of_sets
+from torchitl.kernels.numba.simd.lanes import ROW_BYTES
 
 _NANOSECONDS_PER_CALL = 2e8  # Python sees Ctrl-C only between compiled calls
 _NANOSECONDS_PER_PAIR, _NANOSECONDS_PER_COORDINATE = 0.15, 0.035
+_BLOCK = ROW_BYTES // 4  # a tile is made of whole blocks, in either precision
+_ONE_TILE = np.zeros((1, 2), np.int32)
 
 # It adds some tiles to the results. Its arguments: (job, points per tile, list of tiles, *results).
 Visit = Callable[..., None]
@@ -34,6 +38,14 @@ def sweep(
     size = tiles.tile_size(dimensions)
     per_pair = _NANOSECONDS_PER_PAIR + _NANOSECONDS_PER_COORDINATE * dimensions
     duration = per_pair * rows * columns / (1 + symmetric)
+    longest = rows if rows > columns else columns
+    if (
+        longest <= size
+        and sets * duration < thresholds.MIN_NANOSECONDS_PER_THREAD
+        and lists is None
+    ):
+        visit(job, longest + -longest % _BLOCK, _ONE_TILE, *results)  # with smaller buffers
+        return
     threads = thread_count(sets * duration)
     if lists is not None or duration > _NANOSECONDS_PER_CALL or sets < threads:
         # Each call packs all points, which must stay a small part of it.

@@ -19,6 +19,8 @@ from torchitl.kernels.operations.shared import concatenated
 from torchitl.kernels.operations.sums import log_kernel_field, log_mean_kernel
 from torchitl.kernels.pairs import Width
 
+# Classes are laid this many σ apart on an axis, where the kernel between them is e^-256.
+CLASS_DISTANCE = 32
 # A variable's HSIC with itself is a difference of terms of about 1. Below this it is rounding.
 LEAST_HSIC = {torch.float32: 1e-6, torch.float64: 1e-13}
 

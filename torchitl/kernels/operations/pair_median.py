@@ -9,6 +9,12 @@ from torchitl._core.order import median_of_positive
 from torchitl.kernels.engine import Operation
 from torchitl.kernels.torch.tiled import row_tiles
 
+_ALL_PAIRS_UP_TO = 64
+_WIDE = 64  # dimensions
+_PAIRS = _ALL_PAIRS_UP_TO * (_ALL_PAIRS_UP_TO - 1) // 2
+# Steps of the R2 sequence, in 2^-32. It covers the square of pairs more evenly than chance would.
+_STEPS = 3242174889, 2447445414
+
 
 class PairMedian(NamedTuple):
     """For each set, (..., 1), the median of those distances that are not 0; or 0 if all are."""
@@ -16,6 +22,47 @@ class PairMedian(NamedTuple):
     points: Tensor  # (..., N, d)
     first: Tensor  # (pairs,) or (..., pairs): indices of points
     second: Tensor
+
+
+def chosen_pairs(
+    size: int, dimensions: int, device: torch.device, present: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Two indices for each pair. In many dimensions, those among 64 samples are as good as any."""
+    if size <= _ALL_PAIRS_UP_TO or dimensions < _WIDE:
+        return _pairs(size, device, present)
+    if present is None:
+        count, kept = size, None
+    else:
+        count = present.sum(-1, keepdim=True).clamp(min=_ALL_PAIRS_UP_TO)  # type: ignore[assignment]
+        kept = present[..., :_ALL_PAIRS_UP_TO]
+    samples = _scattered(count, device)
+    first, second = _pairs(_ALL_PAIRS_UP_TO, device, kept)
+    return samples.gather(-1, first), samples.gather(-1, second)
+
+
+def _scattered(count: Tensor | int, device: torch.device) -> Tensor:
+    """One index from each of 64 runs, at varying places, as interleaved classes defeat a stride."""
+    numbers = torch.arange(_ALL_PAIRS_UP_TO, device=device)
+    start, end = numbers * count // _ALL_PAIRS_UP_TO, (numbers + 1) * count // _ALL_PAIRS_UP_TO
+    return start + ((numbers * _STEPS[0] & 0xFFFFFFFF) * (end - start) >> 32)
+
+
+def _pairs(size: int, device: torch.device, present: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Two indices for each pair. A pair of equal indices counts as a tie."""
+    count = size if present is None else present.sum(-1, keepdim=True).clamp(min=1)
+    few = min(size, _ALL_PAIRS_UP_TO)
+    later, earlier = torch.tril_indices(few, few, -1 if few > 1 else 0, device=device)
+    if present is not None:
+        later, earlier = later * (later < count), earlier * (later < count)
+    if size == few:
+        return later, earlier
+    numbers = torch.arange(1, _PAIRS + 1, device=device)
+    first, apart = ((numbers * step & 0xFFFFFFFF) for step in _STEPS)
+    first = first * count >> 32
+    second = (first + 1 + (apart * (count - 1) >> 32)) % count
+    if isinstance(count, Tensor):
+        first, second = first.where(count > few, later), second.where(count > few, earlier)
+    return first, second
 
 
 def _reference(pairs: PairMedian) -> Tensor:

@@ -38,7 +38,7 @@ from torchitl.kernels.numba.simd.lanes import ROWS
 from torchitl.kernels.pairs import MAX_EXPONENT
 
 LOG2_E = math.log2(math.e)
-_COORDINATES_PER_SUM = 64  # a longer float32 sum rounds too much, and leaves the L1 cache
+COORDINATES_PER_SUM = 64  # a longer float32 sum rounds too much, and leaves the L1 cache
 
 # The block and lane of the first row, and the first and the end block of columns.
 Place = tuple[int, int, int, int]
@@ -75,8 +75,8 @@ def given(flag: bool | None, value: Array) -> Array:
 def squared_distances(x: Array, y: Array, stretch: Array | None, at: Place, strip: Array) -> None:
     """`stretch` holds a rate per coordinate, as from `split_scale`, where they differ."""
     block, lane, first, end = at
-    for start in range(0, x.shape[1], _COORDINATES_PER_SUM):
-        stop = start + _COORDINATES_PER_SUM
+    for start in range(0, x.shape[1], COORDINATES_PER_SUM):
+        stop = start + COORDINATES_PER_SUM
         for j in range(first, end):
             total = full_block(x, 0)
             for k in range(start, stop if stop < x.shape[1] else x.shape[1]):

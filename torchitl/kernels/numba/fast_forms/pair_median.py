@@ -17,17 +17,24 @@ def pair_median(pairs: PairMedian, wanted: Wanted) -> Result | None:
     if not points.numel():
         return None
     sets = points.contiguous().numpy().reshape(-1, *points.shape[-2:])  # a rule's own copy
-    count = first.shape[-1]
-    squares, medians = np.empty((len(sets), count)), np.zeros(len(sets))
-    ends = (
-        each.contiguous().numpy().view(np.uint64).reshape(-1, count) for each in (first, second)
+    rows, columns = (
+        each.contiguous().numpy().view(np.uint64).reshape(-1, first.shape[-1])
+        for each in (first, second)
     )
-    _squared_distances(sets, *ends, squares)
-    squares.sort()
-    _median_roots(squares, medians)
-    if np.count_nonzero((medians > 1e-140) & (medians < math.inf)) < len(medians):
+    medians = median_distances(sets, rows, columns, 1e-140, math.inf)
+    if medians is None:
         return None
     return torch.from_numpy(medians.astype(sets.dtype).reshape(*points.shape[:-2], 1)), None
+
+
+def median_distances(
+    sets: Array, first: Array, second: Array, low: float, high: float
+) -> Array | None:
+    """Of (B, N, d) points, as (B, 1); or None unless all lie between `low` and `high`."""
+    squares, medians = np.empty((len(sets), first.shape[1])), np.empty((len(sets), 1))
+    _squared_distances(sets, first, second, squares)
+    squares.sort()
+    return medians if _median_roots(squares, low, high, medians) else None
 
 
 @jit_reordered
@@ -44,12 +51,14 @@ def _squared_distances(points: Array, first: Array, second: Array, squares: Arra
 
 
 @jit
-def _median_roots(ordered: Array, medians: Array) -> None:
+def _median_roots(ordered: Array, low: float, high: float, medians: Array) -> bool:
     sets, count = ordered.shape
     for s in range(sets):
         ties = 0
-        while ties < count and ordered[s, ties] == 0:
+        while ties < count - 1 and ordered[s, ties] == 0:
             ties += 1
-        if ties < count:
-            low, high = ordered[s, (ties + count - 1) // 2], ordered[s, (ties + count) // 2]
-            medians[s] = (math.sqrt(low) + math.sqrt(high)) / 2
+        lower, upper = ordered[s, (ties + count - 1) // 2], ordered[s, (ties + count) // 2]
+        medians[s, 0] = (math.sqrt(lower) + math.sqrt(upper)) / 2
+        if not low < medians[s, 0] < high:
+            return False
+    return True

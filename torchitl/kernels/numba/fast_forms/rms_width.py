@@ -61,16 +61,6 @@ def widths_and_gradients(
 
 
 @jit_reordered
-def add_through_width(by_points: Array, by_width: Array, slopes: Array) -> None:
-    """Add to a measure's (B, N, d) gradient what reaches the points through each set's width."""
-    for s in range(len(slopes)):
-        factor = by_width[s]
-        for i in range(slopes.shape[1]):
-            for k in range(slopes.shape[2]):
-                by_points[s, i, k] += factor * slopes[s, i, k]
-
-
-@jit_reordered
 def _fill_widths(
     points: Array, own: Array, least: float, work: Array, widths: Array, gradients: Array
 ) -> None:

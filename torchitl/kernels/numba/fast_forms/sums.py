@@ -14,35 +14,26 @@ from torchitl._core import thresholds
 from torchitl._core.devices import numpy_view, to_numpy
 from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba.arrays import Array
-from torchitl.kernels.numba.fast_forms.entropy import plain_total
-from torchitl.kernels.numba.moments import moments
-from torchitl.kernels.numba.two_pass.log_fields import TwoPass
-from torchitl.kernels.operations.log_sum import LogSum, from_moments
+from torchitl.kernels.numba.measures.forms import of_one_set
+from torchitl.kernels.numba.two_pass.log_fields import TwoPass, log_sum_in_arrays, takes_second_pass
+from torchitl.kernels.operations.log_sum import LogSum
+from torchitl.kernels.operations.public import OfOneSet
 from torchitl.kernels.operations.shared import SharedFields
 
 
 def log_sum(arguments: LogSum, wanted: Wanted) -> Result | None:
     """It declines a sum so large that torch's operations around it are the quicker."""
-    x, y, sigma, row_weights, column_weights, per_row, leave_one_out = arguments
+    x, y, sigma, row_weights, _, per_row, leave_one_out = arguments
     if not x.numel():
         return None
     is_plain = y is None and row_weights is None and not (per_row or leave_one_out)
-    if is_plain and (total := plain_total(x, sigma, wanted)):
+    if is_plain and (total := of_one_set(OfOneSet(x, sigma, name="log_mean_kernel"), wanted)):
         return total
-    takes_second_pass = arguments.moves_columns(wanted) or "column_weights" in wanted
     is_large = x.numel() > thresholds.NUMPY_MAX_ELEMENTS
-    if is_large and not takes_second_pass:
+    if is_large and not takes_second_pass(arguments, wanted):
         return None
-    x, y, sigma, row_weights, column_weights, _, _ = arrays = _as_arrays(arguments)
-    if takes_second_pass:
-        rows = None if per_row else 1 / x.shape[-2] if row_weights is None else row_weights
-        fields = TwoPass(x, y, sigma, rows, column_weights, None, leave_one_out)
-        if found := fields.log_fields(wanted):
-            return _as_tensors(*found)
-    if is_large:
-        return None
-    with np.errstate(all="ignore"):  # NaN and inf pass silently, as in torch
-        return _as_tensors(*from_moments(arrays, wanted, moments))
+    found = log_sum_in_arrays(_as_arrays(arguments), wanted, or_by_moments=not is_large)
+    return found and _as_tensors(*found)
 
 
 def shared_fields(arguments: SharedFields, wanted: Wanted) -> Result | None:

@@ -150,12 +150,11 @@ def pack_both(
     x: Array, y: Array, sigma_x: Array, sigma_y: Array, s: int, distinct: bool
 ) -> tuple[Both, Both, float]:
     parts = split_scale(sigma_x, s, x.shape[2]), split_scale(sigma_y, s, y.shape[2])
-    packed, nan_or_zero = [], 0.0
-    for v in range(1 + distinct):
-        points, own = pack_points((x, y)[v], s, parts[v], lanes_of(x), x)
-        packed.append(points)
-        nan_or_zero += own
-    return (packed[0], packed[-1]), parts, nan_or_zero
+    first, second, nan_or_zero = x, y, 0.0
+    for v in range(1 + distinct):  # as a loop, the packing is compiled once
+        second, own = pack_points((x, y)[v], s, parts[v], lanes_of(x), x)
+        first, nan_or_zero = first if v else second, nan_or_zero + own
+    return (first, second), parts, nan_or_zero
 
 
 @jit_helper

@@ -10,9 +10,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from torchitl._core import thresholds
-from torchitl.kernels.interface import Wanted
+from torchitl._core.jit import jit
 from torchitl.kernels.numba import schedule
 from torchitl.kernels.numba.arrays import Array, Extent
+from torchitl.kernels.numba.gradients import to_gradient
 from torchitl.kernels.numba.simd.lanes import ROW_BYTES, ROWS
 from torchitl.kernels.numba.two_pass.field_sweeps import add_fields, add_gradients
 
@@ -46,9 +47,8 @@ class Fields(NamedTuple):
         (sets, count, dimensions), partners = x.shape, y.shape[1]
         lanes = ROW_BYTES // x.itemsize
         blocks = -(-partners // lanes)
-        padded = np.zeros(
-            (sets, 1 if weights is None else weights.shape[1], blocks * lanes), x.dtype
-        )
+        channels = 1 if weights is None else weights.shape[1]
+        padded = np.zeros((sets, channels, blocks * lanes), x.dtype)
         padded[:, :, :partners] = 1 / partners if weights is None else weights
         shape = (sets, variables, -(-count // ROWS), blocks, ROWS, lanes)
         wide = max(dimensions, y.shape[2]) >= thresholds.KEEP_MIN_DIMENSIONS
@@ -67,35 +67,33 @@ class Fields(NamedTuple):
         sums = np.zeros((sets, fields * channels, self._padded(count)))
         schedule.sweep(_add_fields, self._extent(), self, (sums,))
         sums = sums.reshape(sets, fields, channels, -1)[..., :count]
-        return sums if self.cross or leave_one_out else sums + self.weights[:, None, :, :count]
+        if self.cross or leave_one_out:
+            return np.ascontiguousarray(sums)
+        return sums + self.weights[:, None, :, :count]
 
-    def backward(self, by_fields: Array, leave_one_out: bool, wanted: Wanted) -> dict[str, Array]:
-        """From the gradient by the fields, the wanted ones. Rows have no weights here."""
+    def backward(
+        self, by_fields: Array, rows: range, by_y: bool, by_sigma: bool, by_weights: bool = False
+    ) -> tuple[Array, ...]:
+        """From the gradient by the fields, those by some rows of x, by y, by their widths, (B, 2),
+        and by the padded weights, without the diagonal's part. Those not asked for are empty."""
         x, y, sigma_x, sigma_y, weights, *_ = self
         (sets, fields, channels, _), count = by_fields.shape, x.shape[1]
         padded = np.zeros((sets, fields * channels, self._padded(count)), x.dtype)
         padded[..., :count] = by_fields.reshape(sets, fields * channels, -1)
-        results = by_weights, first_x, first_y, second = (
-            np.zeros(weights.shape if "column_weights" in wanted else (sets, 0, 0)),
-            np.zeros(x.shape if "x" in wanted else (sets, 0, 0), x.dtype),
-            np.zeros(y.shape if "y" in wanted else (sets, 0, 0), x.dtype),
-            np.zeros((sets, 2 if "sigma" in wanted or "sigma_y" in wanted else 0)),
+        results = of_weights, first_x, first_y, second = (
+            np.zeros(weights.shape if by_weights else (sets, 0, 0)),
+            np.zeros(x.shape if rows else (sets, 0, 0), x.dtype),
+            np.zeros(y.shape if by_y else (sets, 0, 0), x.dtype),
+            np.zeros((sets, 2 * by_sigma)),
         )
-        schedule.sweep(_add_gradients, self._extent(), self._replace(by_fields=padded), results)
-        if "column_weights" in wanted and not (self.cross or leave_one_out):
-            by_weights[..., :count] += by_fields.sum(axis=1)
-        gradients = {}
-        if "x" in wanted:
-            gradients["x"] = _by_points(first_x, sigma_x)
-        if "y" in wanted:
-            gradients["y"] = _by_points(first_y, sigma_y)
-        if "sigma" in wanted:
-            gradients["sigma"] = second[:, :1] * (2 / sigma_x)
-        if "sigma_y" in wanted:
-            gradients["sigma_y"] = second[:, 1:] * (2 / sigma_y)
-        if "column_weights" in wanted:
-            gradients["column_weights"] = by_weights[..., : y.shape[1]]
-        return gradients
+        schedule.sweep(_add_gradients, self._extent(), Fields(*self[:-1], padded), results)
+        if rows:
+            to_gradient(first_x, sigma_x)
+        if by_y:
+            to_gradient(first_y, sigma_y)
+        if by_sigma:
+            _to_width_gradients(second, sigma_x, sigma_y)
+        return first_x, first_y, second, of_weights
 
     def _padded(self, count: int) -> int:
         return count + -count % (ROW_BYTES // self.x.itemsize)
@@ -113,9 +111,11 @@ def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> Array:
     return memory[-memory.ctypes.data % ROW_BYTES // dtype.itemsize :][:size].reshape(shape)
 
 
-def _by_points(first: Array, sigma: Array) -> Array:
-    first *= (-1 / sigma[:, None]).astype(first.dtype)
-    return first
+@jit
+def _to_width_gradients(second: Array, sigma_x: Array, sigma_y: Array) -> None:
+    for s in range(len(second)):
+        second[s, 0] *= 2 / sigma_x[s, 0]
+        second[s, 1] *= 2 / sigma_y[s, 0]
 
 
 def _add_fields(job: Fields, size: int, listed: Array, sums: Array) -> None:

@@ -11,11 +11,37 @@ from torchitl._core.weights import MAX_FLOAT32_GRADIENT
 from torchitl.kernels.interface import Wanted
 from torchitl.kernels.numba.arrays import Array, Extent, as_array, as_widths
 from torchitl.kernels.numba.direct.log_domain import LEAST_MEAN_TERM
+from torchitl.kernels.numba.moments import moments
 from torchitl.kernels.numba.series.series import series_pays
 from torchitl.kernels.numba.two_pass.fields import Fields
+from torchitl.kernels.operations.log_sum import LogSum, from_moments
 
 # No shift is taken, so a sum must stay above this, by bytes per number.
 LEAST_SUM = {4: LEAST_MEAN_TERM[4], 8: math.exp(-600)}
+
+
+InArrays = tuple[Array, Callable[[Array], dict[str, Array]]]  # a value and its pullback
+
+
+def log_sum_in_arrays(
+    arrays: LogSum, wanted: Wanted, or_by_moments: bool = True
+) -> InArrays | None:
+    """By this path if that spares a pass, and otherwise from the back end's moments."""
+    x, y, sigma, row_weights, column_weights, per_row, leave_one_out = arrays
+    if takes_second_pass(arrays, wanted):
+        rows = None if per_row else 1 / x.shape[-2] if row_weights is None else row_weights
+        fields = TwoPass(x, y, sigma, rows, column_weights, None, leave_one_out)
+        if found := fields.log_fields(wanted):
+            return found
+    if not or_by_moments:
+        return None
+    with np.errstate(all="ignore"):  # NaN and inf pass silently, as in torch
+        value, pullback = from_moments(arrays, wanted, moments)
+    return value, np.errstate(all="ignore")(pullback)
+
+
+def takes_second_pass(log_sum: LogSum, wanted: Wanted) -> bool:
+    return log_sum.moves_columns(wanted) or "column_weights" in wanted
 
 
 class TwoPass(NamedTuple):
@@ -29,12 +55,11 @@ class TwoPass(NamedTuple):
     sigma_y: Array | float | None
     leave_one_out: bool
 
-    def log_fields(
-        self, wanted: Wanted
-    ) -> tuple[Array, Callable[[Array], dict[str, Array]]] | None:
+    def log_fields(self, wanted: Wanted) -> InArrays | None:
         """The logarithms and their pullback, or None where another path must serve."""
         x, y, sigma, row_weights, weights, sigma_y, leave_one_out = self
-        if not self._is_served(learned="sigma" in wanted or "sigma_y" in wanted):
+        learned = "sigma" in wanted or "sigma_y" in wanted
+        if not self._is_served(learned):
             return None
         batch, count = x.shape[:-2], x.shape[-2]
         sets = math.prod(batch)
@@ -61,11 +86,22 @@ class TwoPass(NamedTuple):
         def pullback(grad: Array) -> dict[str, Array]:
             by_sums = grad.reshape(sums.shape) / sums
             by_fields = by_sums if row_weights is None else by_sums * row_weights
-            gradients = path.backward(by_fields, leave_one_out, wanted)
+            rows, weighs = range(count * ("x" in wanted)), "column_weights" in wanted
+            by_x, by_y, by_sigmas, by_weights = path.backward(
+                by_fields, rows, "y" in wanted, learned, weighs
+            )
+            gradients = {
+                "x": by_x,
+                "y": by_y,
+                "sigma": by_sigmas[:, :1],
+                "sigma_y": by_sigmas[:, 1:],
+            }
             if "row_weights" in wanted:
                 gradients["row_weights"] = self._capped(by_sums * fields)
-            if "column_weights" in wanted:
-                gradients["column_weights"] = self._capped(gradients["column_weights"])
+            if weighs:
+                diagonal = 0 if path.cross or leave_one_out else by_fields.sum(axis=1)
+                by_weights = by_weights[..., : path.y.shape[1]] + diagonal
+                gradients["column_weights"] = self._capped(by_weights)
             return {name: gradients[name].reshape(getattr(self, name).shape) for name in wanted}
 
         shape = (*batch, *(3,) * path.joint, *channels, *(count,) * (row_weights is None))

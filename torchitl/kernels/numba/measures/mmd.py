@@ -1,25 +1,23 @@
-"""A fast form of `operations.mmd`: one pass over the pairs of both sets, for all scales."""
+"""The MMD in one pass over the pairs of both sets, for all scales."""
 
 import functools
 import math
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from torchitl._core.jit import jit, jit_helper
-from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba import schedule
-from torchitl.kernels.numba.arrays import Array, Extent, as_array, as_widths
+from torchitl.kernels.numba.arrays import Array, Declined, Extent
 from torchitl.kernels.numba.direct import strips
 from torchitl.kernels.numba.direct.strips import LOG2_E, Place, columns_of, place_of, rows_of
+from torchitl.kernels.numba.gradients import to_gradient
+from torchitl.kernels.numba.measures.space import Space
 from torchitl.kernels.numba.packing import add_unpacked, pack_points, packed_zeros, split_scale
 from torchitl.kernels.numba.series.series import series_pays
 from torchitl.kernels.numba.simd.lane_math import exp2, fma, full_row, row_sum
 from torchitl.kernels.numba.simd.lane_memory import aligned_zeros, load_row, store
 from torchitl.kernels.numba.simd.lanes import ROWS, lanes_of
-from torchitl.kernels.operations.mmd import MMD, distinct_pairs
 
 _MAX_SQUARINGS = 4  # each doubles the rounding error
 
@@ -33,46 +31,57 @@ class _Pooled(NamedTuple):
     ladder: tuple[Array, Array]
 
 
-def mmd(arguments: MMD, wanted: Wanted) -> Result | None:
-    """It declines gradients by weights, and sets that the series serves."""
-    x, y, sigma, weights_x, weights_y, scales, unbiased = arguments
-    batch, (count, dimensions), others = x.shape[:-2], x.shape[-2:], y.shape[-2]
-    sets = math.prod(batch)
-    if not sets or "weights_x" in wanted or "weights_y" in wanted:
-        return None
-    # The reference takes three sums for each scale, but the series makes them linear in time.
-    if series_pays(
-        Extent(sets, count // len(scales), others // len(scales), dimensions, True), False
-    ):
-        return None
-
-    points = torch.cat([x, y], -2).numpy().reshape(sets, -1, dimensions)
-    weights, within = np.empty(points.shape[:2]), np.ones((sets, 2))
-    for side, (own, given) in enumerate([(x, weights_x), (y, weights_y)]):
-        part = weights[:, count:] if side else weights[:, :count]
-        part[:] = 1 / part.shape[1] if given is None else as_array(given, part.shape)
-        if unbiased:
-            within[:, side] = 1 / np.ravel(distinct_pairs(own, given))
-    widths = as_widths(sigma, sets)
-    job = _Pooled(np.ascontiguousarray(points), widths, weights, within, count, _ladder(scales))
+def pooled_mmd(space: Space, scales: tuple[float, ...], unbiased: bool) -> Array:
+    """The values, (B,). The gradients are added to the space."""
+    if _series_pays(space, len(scales)):
+        raise Declined
+    points = np.concatenate(space.points, 1)
+    (sets, total, dimensions), count = points.shape, space.points[0].shape[1]
+    weights, within = np.empty((sets, total)), np.empty((sets, 2))
+    for own, part in zip(space.weights, (weights[:, :count], weights[:, count:]), strict=True):
+        part[:] = 1 / part.shape[1] if own is None else own
     sums = np.zeros((sets, 2))
-    first = np.zeros((sets, count + others, dimensions if wanted else 0), points.dtype)
-    by_coordinate = "sigma" in wanted and widths.shape[1] > 1
-    second = np.zeros((sets, count + others, dimensions * by_coordinate), points.dtype)
-    extent = Extent(sets, count + others, count + others, dimensions, True)
-    schedule.sweep(_add_pooled_sums, extent, job, (sums, first, second))
-    values = sums[:, 0] if unbiased else sums[:, 0] + (weights * weights).sum(1)
+    diagonals = np.empty(sets)
+    if not _fill_pair_weights(weights, count, unbiased, within, diagonals):
+        raise Declined
+    job = _Pooled(points, space.sigma, weights, within, count, _ladder(scales))
+    first = np.zeros((sets, total, dimensions * (True in space.moves)), points.dtype)
+    extent = Extent(sets, total, total, dimensions, True)
+    schedule.sweep(_add_pooled_sums, extent, job, (sums, first))
+    if first.size:
+        to_gradient(first, space.sigma)
+        for index, part in enumerate((first[:, :count], first[:, count:])):
+            if space.moves[index]:
+                space.add(index, np.ascontiguousarray(part))
+    if space.widens:
+        space.by_sigma += 2 * sums[:, 1:] / space.sigma
+    return sums[:, 0] + diagonals
 
-    def pullback(grad: Tensor) -> dict[str, Tensor]:
-        factors = as_array(grad, (sets, 1)) / widths
-        np.multiply(first, -factors.astype(first.dtype)[:, None], first)
-        slopes = first.reshape(*batch, -1, dimensions)
-        spread = second.sum(1, dtype=np.float64) if by_coordinate else sums[:, 1:]
-        by_sigma = (2 * factors * spread).astype(first.dtype).reshape(*batch, 1, -1)
-        found = {"x": slopes[..., :count, :], "y": slopes[..., count:, :], "sigma": by_sigma}
-        return {name: torch.from_numpy(found[name]) for name in wanted}
 
-    return torch.from_numpy(values.astype(points.dtype).reshape(batch)), pullback
+def _series_pays(space: Space, scales: int) -> bool:
+    """The reference takes three sums for each scale, but the series makes them linear in time."""
+    (sets, count, dimensions), others = space.points[0].shape, space.points[1].shape[1]
+    return series_pays(Extent(sets, count // scales, others // scales, dimensions, True), False)
+
+
+@jit
+def _fill_pair_weights(
+    weights: Array, first_of_y: int, unbiased: bool, within: Array, diagonals: Array
+) -> bool:
+    """Fill `_Pooled.within`, and the sum over i = j. Return whether there are enough pairs."""
+    for s in range(len(weights)):
+        diagonals[s] = 0
+        for side in range(2):
+            before = distinct = squares = 0.0
+            for i in range(first_of_y * side, weights.shape[1] if side else first_of_y):
+                weight = weights[s, i]
+                before, distinct = before + weight, distinct + 2 * before * weight
+                squares += weight * weight
+            if unbiased and not distinct:
+                return False
+            within[s, side] = 1 / distinct if unbiased else 1.0
+            diagonals[s] += 0 if unbiased else squares
+    return True
 
 
 @functools.lru_cache(maxsize=32)
@@ -84,7 +93,7 @@ def _ladder(scales: tuple[float, ...]) -> tuple[Array, Array]:
     """
     rungs: list[tuple[float, float]] = []
     starts: list[int] = []
-    for rate in sorted(scale**-2 for scale in scales):
+    for rate in sorted(scale**-2.0 for scale in scales):
         squarings = round(math.log2(rate / rungs[-1][1])) if rungs else 0
         if (
             squarings
@@ -116,15 +125,13 @@ def _add_sums(
     tiles: Array,
     sums: Array,
     first: Array,
-    second: Array,
 ) -> None:
     """With c a pair's coefficient and g the kernel's slope by -|t|², over all pairs i ≠ j:
 
     add `Σ c k` and `Σ c g |t|²` to `sums`, and each point's `Σ c g t` to `first`, if not empty.
-    Likewise the rows of `second` add up to `Σ c g t²`.
     """
     sets, count, dimensions = points.shape
-    lanes, slots = lanes_of(points), 1 + first.shape[2] + second.shape[2]
+    lanes, slots = lanes_of(points), 1 + first.shape[2]
     stretched = sigma.shape[1] > 1
     strip = aligned_zeros((size // lanes, ROWS, lanes), points)
     mirror = packed_zeros(size, slots, lanes, points)
@@ -153,11 +160,8 @@ def _add_sums(
                     sums[s, 1] += radial * rate
                 if slots > 1:
                     strips.add_moment(packed, packed, None, None, at, strip, totals, mirror, start)
-                if second.shape[2]:
-                    strips.add_moment(packed, packed, None, True, at, strip, totals, None, start)
             strips.flush(mirror, start, end, dimensions, totals)
-        for power, moment in enumerate((first, second)):
-            add_unpacked(totals, 1 + power * dimensions, parts, 1 + power, spoilt, s, moment)
+        add_unpacked(totals, 1, parts, 1, spoilt, s, first)
         sums[s, 0] += spoilt
         sums[s, 1] += spoilt
 

@@ -1,0 +1,1 @@
+"""Whole Parzen measures in arrays: width, sums, formula and gradients."""

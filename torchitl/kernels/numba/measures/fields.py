@@ -1,0 +1,213 @@
+"""Measures that are made of fields: one pass for the fields, and one for all gradients.
+
+Each function returns the values, (B,), and adds the gradients to its spaces.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from torchitl._core import thresholds
+from torchitl.kernels.numba.arrays import Array, Declined, Extent
+from torchitl.kernels.numba.measures import field_formulas as formulas
+from torchitl.kernels.numba.measures.space import Space
+from torchitl.kernels.numba.series.series import series_pays
+from torchitl.kernels.numba.two_pass.fields import Fields
+from torchitl.kernels.numba.two_pass.log_fields import LEAST_SUM, log_sum_in_arrays
+from torchitl.kernels.numba.two_pass.whole_matrix import WholeMatrix, whole_matrix_pays
+from torchitl.kernels.operations.hsic import coefficients
+from torchitl.kernels.operations.log_sum import LogSum
+
+
+def totals(space: Space, factors: Array, logarithm: bool, relative: bool) -> Array | None:
+    """`Σ factors_ab V_ab` over the sets a and b, or that of the logarithms; or None for large sets.
+
+    If `relative`, a tiny V must be right relative to its own size.
+    """
+    (sets, count, dimensions), is_one = space.points[0].shape, len(space.points) == 1
+    total = count if is_one else count + space.points[1].shape[1]
+    if not whole_matrix_pays(sets, total * total, dimensions):
+        return None
+    points, members = (space.points[0], _channel(space, 0)) if is_one else _union(space)
+    values = np.empty(sets)
+    while True:
+        path = WholeMatrix([points], [space.sigma], members)
+        fields, least = path.forward(False), LEAST_SUM[points.itemsize] * relative
+        if formulas.totals(fields, path.weights, factors, logarithm, least, values):
+            _pull_back(path, fields, (space,), not is_one)
+            return values
+        if points.itemsize == 8:
+            raise Declined
+        points, members = points.astype(np.float64), path.weights.astype(np.float64)
+
+
+def dependence(x: Space, y: Space, hsic: bool, unbiased: bool) -> Array:
+    """The HSIC, or else the Cauchy-Schwarz mutual information."""
+    sets, count, _ = x.points[0].shape
+    if unbiased and count < 4:
+        raise Declined
+    path = _path(x.points + y.points, (x, y), _channel(x, 0), may_skip_tiles=False)
+    fields, values = path.forward(leave_one_out=unbiased), np.empty(sets)
+    formulas.dependence(fields, path.weights, hsic, *coefficients(count, unbiased), values)
+    _pull_back(path, fields, (x, y))
+    return values
+
+
+def renyi_of_fields(spaces: Sequence[Space], power: float) -> Array:
+    """The entropy of one variable without its normaliser, or the mutual information of two."""
+    weights = _channel(spaces[0], 0)
+    path = _path([space.points[0] for space in spaces], spaces, weights)
+    fields = path.forward(leave_one_out=False)
+    values = np.empty(len(fields))
+    if not formulas.renyi(fields, path.weights, power, LEAST_SUM[path.x.itemsize], values):
+        raise Declined
+    _pull_back(path, fields, spaces)
+    return values
+
+
+def renyi_divergence(space: Space, power: float) -> Array:
+    x, weights_x = space.points[0], _channel(space, 0)
+    cross, pull_back = log_field(space, rows=0, columns=1)
+    path = _path([x], [space], weights_x)
+    fields, values = path.forward(leave_one_out=False), np.empty(len(x))
+    by_cross = cross.astype(np.float64)
+    if not formulas.divergence(
+        fields, by_cross, path.weights, power, LEAST_SUM[x.itemsize], values
+    ):
+        raise Declined
+    _pull_back(path, fields, [space])
+    pull_back(by_cross)
+    return values
+
+
+def log_field(space: Space, rows: int, columns: int) -> tuple[Array, Callable[[Array], None]]:
+    """Of one set at the points of another, (B, N), and a function to take the gradient by it."""
+    x, y = space.points[rows], space.points[columns]
+    if whole_matrix_pays(len(x), x.shape[1] * y.shape[1], x.shape[2]):
+        path = WholeMatrix([x] if x is y else [x, y], [space.sigma], _channel(space, columns))
+        fields = path.forward(False)
+        found = np.empty(x.shape[:2])
+        if formulas.logarithms(fields, LEAST_SUM[x.itemsize], found):
+            return found, functools.partial(_pull_back_logs, path, fields, space, rows, columns)
+    if series_pays(Extent(len(x), x.shape[1], y.shape[1], x.shape[2], x is y), x.itemsize == 4):
+        raise Declined  # there torch's operations around the sum are the quicker
+    sides = {"x": rows} if rows == columns else {"x": rows, "y": columns}
+    moving = [name for name, index in sides.items() if space.moves[index]]
+    wanted = [*moving, "sigma"] if space.widens else moving
+    sigma, weights = space.sigma[:, None], space.weights[columns]
+    arrays = LogSum(x, None if rows == columns else y, sigma, None, weights, per_row=True)
+    logs, pullback = log_sum_in_arrays(arrays, wanted)  # type: ignore[misc]
+
+    def pull_back(by_logs: Array) -> None:
+        gradients = pullback(by_logs.astype(logs.dtype, copy=False)) if wanted else {}
+        for name in moving:
+            space.add(sides[name], gradients[name])
+        if space.widens:
+            space.by_sigma += gradients["sigma"][:, 0]
+
+    return logs, pull_back
+
+
+def _pull_back_logs(
+    path: WholeMatrix, fields: Array, space: Space, rows: int, columns: int, by_logs: Array
+) -> None:
+    moves_x, moves_y = space.moves[rows], rows != columns and space.moves[columns]
+    if moves_x or moves_y or space.widens:
+        np.divide(by_logs.reshape(fields.shape), fields, fields)
+        by_x, by_y, by_sigmas = path.backward(
+            fields, range(fields.shape[3] * moves_x), moves_y, True
+        )
+        if moves_x:
+            space.add(rows, by_x)
+        if moves_y:
+            space.add(columns, by_y)
+        if space.widens:
+            space.by_sigma += by_sigmas[:, :1]
+
+
+def conditional_divergence(conditions: Space, outcomes: Space) -> Array:
+    """The two sets are two channels of their union."""
+    spaces = conditions, outcomes
+    (points, members), others = _union(conditions), np.concatenate(outcomes.points, 1)
+    values, count = np.empty(len(points)), conditions.points[0].shape[1]
+    for size in range(points.itemsize, 9, 4):
+        points, others, members = (
+            each.astype(f"f{size}", copy=False) for each in (points, others, members)
+        )
+        path = _path([points, others], spaces, members)
+        fields = path.forward(leave_one_out=False)
+        if formulas.conditional(fields, count, LEAST_SUM[size], values):
+            _pull_back(path, fields, spaces, union=True)
+            return values
+    raise Declined
+
+
+def group_divergence(space: Space, assignments: Array) -> tuple[Array, Array]:
+    """Also the gradient by the (B, N, K) assignments. It declines groups that barely overlap."""
+    sets, _, groups = assignments.shape
+    members = assignments.swapaxes(1, 2).astype(np.float64, order="C")
+    totals = members.sum(2, keepdims=True)
+    if not (members.min() >= 0 and 1e-15 < totals.min() <= totals.max() < 1e15):
+        raise Declined
+    members /= totals
+    path = _path(space.points, [space], members.astype(space.points[0].dtype))
+    fields = path.forward(leave_one_out=False)[:, 0]
+    overlaps, values = members @ fields.swapaxes(1, 2), np.empty(sets)
+    if not formulas.groups(overlaps, LEAST_SUM[4] * groups * groups, values):
+        raise Declined
+    _pull_back(path, (overlaps @ members)[:, None], [space])
+    return values, (overlaps @ fields * (2 / totals)).swapaxes(1, 2).copy()
+
+
+def _channel(space: Space, index: int) -> Array | None:
+    weights = space.weights[index]
+    return None if weights is None else weights[:, None]
+
+
+def _union(space: Space) -> tuple[Array, Array]:
+    """Both sets as one, and their weights as its two channels."""
+    (x, y), (weights_x, weights_y) = space.points, space.weights
+    count = x.shape[1]
+    members = np.zeros((len(x), 2, count + y.shape[1]), x.dtype)
+    members[:, 0, :count] = 1 / count if weights_x is None else weights_x
+    members[:, 1, count:] = 1 / y.shape[1] if weights_y is None else weights_y
+    return np.concatenate(space.points, 1), members
+
+
+def _path(
+    points: list[Array], spaces: Sequence[Space], weights: Array | None, may_skip_tiles: bool = True
+) -> Fields | WholeMatrix:
+    """For one or two variables. It declines where another path takes less than quadratic time."""
+    first, last = spaces[0], spaces[-1]
+    sets, count, dimensions = points[0].shape
+    sigmas = [first.sigma] if first is last else [first.sigma, last.sigma]
+    dimensions += 0 if first is last else points[1].shape[2]
+    if whole_matrix_pays(sets, count * count, dimensions):
+        return WholeMatrix(points, sigmas, weights)
+    if (may_skip_tiles and count * count >= thresholds.SKIP_TILES_MIN_PAIRS) or series_pays(
+        Extent(sets, count, count, dimensions, True), points[0].itemsize == 4
+    ):
+        raise Declined
+    gradient = first.varies or last.varies or True in first.moves or True in last.moves
+    return Fields.of(points, sigmas, weights, gradient)
+
+
+def _pull_back(
+    path: Fields | WholeMatrix, by_fields: Array, spaces: Sequence[Space], union: bool = False
+) -> None:
+    """Each variable is its space's first set, or the union of both."""
+    first, last = spaces[0], spaces[-1]
+    count, total = first.points[0].shape[1], by_fields.shape[3]
+    rows = range(0 if first.moves[0] else count, total if union and first.moves[1] else count)
+    by_y, widens = path.joint and True in last.moves, first.widens or last.widens
+    if not (rows or by_y or widens):
+        return
+    found = path.backward(by_fields, rows, by_y, widens)
+    for index, space in enumerate(spaces):
+        if space.moves[0]:
+            space.add(0, np.ascontiguousarray(found[index][:, :count]) if union else found[index])
+        if union and space.moves[1]:
+            space.add(1, np.ascontiguousarray(found[index][:, count:]))
+        if space.widens:
+            space.by_sigma += found[2][:, index : index + 1]

@@ -1,0 +1,318 @@
+"""The fast forms of `operations.public`: each measure from its sums, and back to tensors."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchitl._core.inputs import result_dtype
+from torchitl._core.jit import jit
+from torchitl.kernels.interface import FastForm, Result, Wanted
+from torchitl.kernels.numba.arrays import Array, Declined, as_array
+from torchitl.kernels.numba.measures import fields
+from torchitl.kernels.numba.measures.mmd import pooled_mmd
+from torchitl.kernels.numba.measures.space import Space, as_points
+from torchitl.kernels.numba.measures.totals import (
+    CAUCHY_SCHWARZ,
+    CENTRING,
+    CROSS_POTENTIAL,
+    ENTROPY,
+    EUCLIDEAN,
+    LOG_POTENTIAL,
+    POTENTIAL,
+    add_paired,
+    totals,
+)
+from torchitl.kernels.operations.hsic import CLASS_DISTANCE
+from torchitl.kernels.operations.public import (
+    AtPoints,
+    OfConditionals,
+    OfGroups,
+    OfOneSet,
+    OfPartners,
+    OfTwoSets,
+    OfTwoVariables,
+)
+from torchitl.kernels.operations.rule_width import RuleWidth
+from torchitl.kernels.operations.sums import NEAR_ONE
+
+_X, _XY, _WEIGHTS, _BOTH_WEIGHTS = ("x",), ("x", "y"), ("weights",), ("weights_x", "weights_y")
+_ARRAY_DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
+# A density's factor, and the sum that it multiplies, must both lie well within float32's range.
+_MAX_LOG_FACTOR = 55.0
+_HALF_VARIANCE = math.sqrt(0.5)
+_OF_TWO_SETS = {
+    "cs_divergence": CAUCHY_SCHWARZ,
+    "cross_information_potential": CROSS_POTENTIAL,
+    "euclidean_divergence": EUCLIDEAN,
+    "mmd": EUCLIDEAN,
+}
+
+
+class _Classes(NamedTuple):
+    y: Array
+    sigma: float = 1.0
+
+
+def _declining(form: Callable[[Any, Wanted], Result]) -> FastForm:
+    """None of these forms has a gradient by weights."""
+
+    @functools.wraps(form)
+    def fast_form(call: Any, wanted: Wanted) -> Result | None:
+        if "weights" in wanted or "weights_x" in wanted or "weights_y" in wanted:
+            return None
+        try:
+            return form(call, wanted)
+        except Declined:
+            return None
+
+    return fast_form
+
+
+@_declining
+def of_one_set(call: OfOneSet, wanted: Wanted) -> Result:
+    name, dtype = call.name, result_dtype(call.x)
+    is_matrix = name == "_matrix_entropy_of_order_two"
+    space = Space(call, _X, _WEIGHTS, "sigma", wanted, dtype, 0.5 if is_matrix else 1.0)
+    if call.alpha != 2:
+        values = fields.renyi_of_fields([space], call.alpha - 1.0)
+        return _entropy(call, wanted, values, space, dtype)
+    if name == "information_potential":
+        return _density(call, wanted, totals(space, POTENTIAL), [space], dtype)
+    values = totals(space, LOG_POTENTIAL if name == "log_mean_kernel" else ENTROPY)
+    if name.endswith("entropy"):
+        return _entropy(call, wanted, values, space, dtype)
+    if is_matrix and dtype == torch.float32 and np.count_nonzero(values < -NEAR_ONE):
+        raise Declined
+    return _result(call, wanted, values, [space], dtype)
+
+
+@_declining
+def of_two_sets(call: OfTwoSets, wanted: Wanted) -> Result:
+    name, dtype = call.name, result_dtype(call.x, call.y)
+    space = Space(call, _XY, _BOTH_WEIGHTS, "sigma", wanted, dtype)
+    finish = (
+        _density if name in ("euclidean_divergence", "cross_information_potential") else _result
+    )
+    if name == "renyi_divergence":
+        values = fields.renyi_divergence(space, call.alpha - 1.0)
+    elif name == "mmd" and (call.unbiased or call.scales != (1,)):
+        values = pooled_mmd(space, call.scales, call.unbiased)
+    else:
+        values = totals(space, _OF_TWO_SETS[name])
+    return finish(call, wanted, values, [space], dtype)
+
+
+@_declining
+def of_partners(call: OfPartners, wanted: Wanted) -> Result:
+    dtype = result_dtype(call.x, call.y)
+    space = Space(call, _XY, _WEIGHTS * 2, "sigma", wanted, dtype, _HALF_VARIANCE)
+    values = totals(space, CENTRING) if call.centered else np.zeros(len(space.sigma))
+    add_paired(space, values)
+    return _density(call, wanted, values, [space], dtype)
+
+
+@_declining
+def of_two_variables(call: OfTwoVariables, wanted: Wanted) -> Result:
+    name, dtype = call.name, result_dtype(call.x, call.y)
+    if call.unbiased and call.weights is not None:
+        raise Declined
+    x = Space(call, _X, _WEIGHTS, "sigma", wanted, dtype)
+    if call.discrete_y:
+        y = Space(_Classes(_places(call.y, x)), ("y",), (), "sigma", (), dtype)
+    else:
+        y = Space(call, ("y",), _WEIGHTS, _second_width(call), wanted, dtype)
+    if name == "renyi_mutual_information":
+        values = fields.renyi_of_fields([x, y], call.alpha - 1.0)
+    else:
+        values = fields.dependence(x, y, name != "cs_mutual_information", call.unbiased)
+    finish = _density if name == "euclidean_mutual_information" else _result
+    return finish(call, wanted, values, [x] if call.discrete_y else [x, y], dtype)
+
+
+@_declining
+def of_conditionals(call: OfConditionals, wanted: Wanted) -> Result:
+    dtype = result_dtype(*call[:4])
+    conditions = Space(call, ("x", "u"), (), "sigma", wanted, dtype)
+    outcomes = Space(call, ("y", "v"), (), _second_width(call), wanted, dtype)
+    values = fields.conditional_divergence(conditions, outcomes)
+    return _result(call, wanted, values, [conditions, outcomes], dtype)
+
+
+@_declining
+def of_groups(call: OfGroups, wanted: Wanted) -> Result:
+    dtype = result_dtype(call.x)
+    space = Space(call, _X, (), "sigma", wanted, dtype)
+    values, by_assignments = fields.group_divergence(
+        space, as_points(call.assignments, torch.float64)
+    )
+    gradients = {"assignments": by_assignments} if "assignments" in wanted else {}
+    space.add_gradients(None, gradients)
+    return _as_tensors(call, values, gradients, None, dtype)
+
+
+@_declining
+def at_points(call: AtPoints, wanted: Wanted) -> Result:
+    rows = call.x if call.at is None else call.at
+    dtype, logarithm = result_dtype(call.x, rows), call.name == "parzen_log_density"
+    names, narrowing = _X if call.at is None else ("x", "at"), _HALF_VARIANCE if logarithm else 1.0
+    space = Space(call, names, _WEIGHTS, "sigma", wanted, dtype, narrowing, seen=1)
+    if space.varies and not space.widens:
+        raise Declined  # that gradient may prove inexact, and a backward pass cannot decline
+    if wanted:
+        space.points = [each.copy() for each in space.points]
+    logs, pull_back = fields.log_field(space, rows=len(names) - 1, columns=0)
+    log_unit = space.log_normaliser() if logarithm else _log_unit([space])
+    values, shapes = logs + log_unit[:, None], _shapes(call, wanted)
+    values = values if logarithm else np.exp(values)
+
+    def pullback(grad: Tensor) -> dict[str, Tensor]:
+        by_values = as_array(grad, values.shape, keep=False)
+        by_logs = by_values.astype(np.float64) if logarithm else by_values * values
+        pull_back(by_logs)
+        gradients: dict[str, Array] = {}
+        space.add_gradients(by_logs.sum(1) if space.varies else None, gradients)
+        return {name: _as_gradient(gradients[name], shapes[name]) for name in gradients}
+
+    shape = rows.shape[:-1] or rows.shape
+    return torch.from_numpy(values.astype(_ARRAY_DTYPES[dtype]).reshape(shape)), pullback
+
+
+@_declining
+def of_rule(call: RuleWidth, wanted: Wanted) -> Result:
+    x, count = call.x, 1 if call.y is None else 2
+    if not x.numel():
+        raise Declined
+    space = Space(call, _XY[:count], _BOTH_WEIGHTS[:count], "rule", wanted, x.dtype)
+    following, widths, shapes = space.following, space.sigma, _shapes(call, wanted)
+    starts = {"x": 0, "y": x.shape[-2]}
+
+    def pullback(grad: Tensor) -> dict[str, Tensor]:
+        by_sigma, gradients = as_array(grad, widths.shape, keep=False).astype(np.float64), {}
+        for name, shape in shapes.items():
+            by_points = np.zeros(shape, following.slopes.dtype)  # type: ignore[union-attr]
+            following.add_to(by_points.reshape(-1, *shape[-2:]), by_sigma, starts[name])  # type: ignore[union-attr]
+            gradients[name] = torch.from_numpy(by_points)
+        return gradients
+
+    value = widths.astype(_ARRAY_DTYPES[x.dtype]).reshape(*x.shape[:-2], 1, -1)
+    return torch.from_numpy(value), pullback
+
+
+def as_public(form: FastForm, family: Any, name: str) -> FastForm:
+    """For an inner operation whose fields are the first of that family's."""
+
+    def fast_form(arguments: Any, wanted: Wanted) -> Result | None:
+        return form(family(*arguments, name=name), wanted) if arguments.x.numel() else None
+
+    return fast_form
+
+
+def _second_width(call: OfTwoVariables | OfConditionals) -> str:
+    return "sigma" if call.sigma_y is None else "sigma_y"
+
+
+def _places(labels: Tensor, x: Space) -> Array:
+    """Classes as points on a line, out of each other's reach under a width of 1."""
+    places = np.empty((*x.points[0].shape[:2], 1), x.points[0].dtype)
+    if not _fill_places(as_array(labels.long(), (-1,), keep=False), places.reshape(-1)):
+        raise Declined
+    return places
+
+
+@jit
+def _fill_places(labels: Array, places: Array) -> bool:
+    """Return whether float32 tells all of them apart."""
+    for i in range(len(labels)):
+        places[i] = labels[i] * CLASS_DISTANCE
+        if not -(2**24) < labels[i] < 2**24:
+            return False
+    return True
+
+
+def _result(
+    call: Any, wanted: Wanted, values: Array, spaces: Sequence[Space], dtype: torch.dtype
+) -> Result:
+    gradients: dict[str, Array] = {}
+    for space in spaces if wanted else ():
+        space.add_gradients(None, gradients)
+    return _as_tensors(call, values, gradients, None, dtype)
+
+
+def _entropy(call: Any, wanted: Wanted, values: Array, space: Space, dtype: torch.dtype) -> Result:
+    """As `_result`, less the logarithm of the normaliser."""
+    gradients: dict[str, Array] = {}
+    if wanted:
+        space.add_gradients(_minus_ones(len(values)) if space.varies else None, gradients)
+    return _as_tensors(call, values - space.log_normaliser(), gradients, None, dtype)
+
+
+@functools.lru_cache(maxsize=4)
+def _minus_ones(count: int) -> Array:
+    return np.full(count, -1.0)
+
+
+def _density(
+    call: Any, wanted: Wanted, values: Array, spaces: Sequence[Space], dtype: torch.dtype
+) -> Result:
+    """As `_result`, times the normalisers."""
+    factors = np.exp(_log_unit(spaces))
+    if np.count_nonzero(abs(values) < math.exp(-_MAX_LOG_FACTOR)):
+        raise Declined
+    gradients: dict[str, Array] = {}
+    for space in spaces if wanted else ():
+        space.add_gradients(values, gradients)
+    return _as_tensors(call, values * factors, gradients, factors, dtype)
+
+
+def _log_unit(spaces: Sequence[Space]) -> Array:
+    logs = spaces[0].log_normaliser()
+    for space in spaces[1:]:
+        logs += space.log_normaliser()
+    if np.count_nonzero(abs(logs) > _MAX_LOG_FACTOR):
+        raise Declined
+    return logs
+
+
+def _as_tensors(
+    call: Any, values: Array, gradients: dict[str, Array], factors: Array | None, dtype: torch.dtype
+) -> Result:
+    """One value for each set. The gradients are still to be multiplied by the factors."""
+    value = torch.from_numpy(values.astype(_ARRAY_DTYPES[dtype]).reshape(call.x.shape[:-2]))
+    if not gradients:
+        return value, None
+    shapes = _shapes(call, gradients)
+
+    def pullback(grad: Tensor) -> dict[str, Tensor]:
+        is_one = len(values) == 1 and factors is None and grad.item() == 1
+        if not is_one:
+            scales = as_array(grad.double(), (-1,), keep=False)
+            scales = scales if factors is None else scales * factors
+            for each in gradients.values():
+                _scale_sets(each.reshape(len(each), -1), scales)
+        return {name: _as_gradient(gradients[name], shape) for name, shape in shapes.items()}
+
+    return value, pullback
+
+
+@jit
+def _scale_sets(gradient: Array, scales: Array) -> None:
+    for s in range(len(gradient)):
+        scale = scales[s]
+        for place in range(gradient.shape[1]):
+            gradient[s, place] *= scale
+
+
+def _shapes(call: Any, names: Wanted) -> dict[str, torch.Size]:
+    return {name: getattr(call, name).shape for name in names}
+
+
+def _as_gradient(values: Array, shape: torch.Size) -> Tensor:
+    """A width that the sets share gets their sum."""
+    return torch.from_numpy(
+        (values if values.size == shape.numel() else values.sum(0)).reshape(shape)
+    )
