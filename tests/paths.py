@@ -48,8 +48,9 @@ def on_all_devices(value):
 
 
 _CPU = "torchitl.kernels.numba"
-_NO_SERIES = {"SERIES_MIN_PARTNERS": {}}
-_SERIES = {
+AS_IF_LARGE = {"SMALL_MAX_PAIRS": 0, "SMALL_WIDE_MAX_PAIRS": 0}
+_NO_SERIES = AS_IF_LARGE | {"SERIES_MIN_PARTNERS": {}}
+_SERIES = AS_IF_LARGE | {
     "SERIES_MIN_PARTNERS": {1: 0, 2: 0},
     "SERIES_MIN_POINTS_PER_CELL": {1: 0.2, 2: 0.2},
 }
@@ -85,6 +86,14 @@ PATHS = [
             "MATMUL_MIN_ELEMENTS": on_all_devices(0),
             "TILE_ELEMENTS": on_all_devices(2000),
         },
+    ),
+    Path(
+        "small",
+        "numba",
+        dimensions=(1, 3, 19),
+        witness=f"{_CPU}.two_pass.whole_matrix._fill_fields",
+        thresholds={"SMALL_MAX_PAIRS": 2**20},
+        unserved=("information_forces", "mee_loss", "cka", "mmd", "matrix_mutual"),
     ),
     Path(
         "direct",

@@ -37,14 +37,14 @@ def test_equals_the_formula(rows, columns, dimensions, wanted, stretched, separa
 
 
 @pytest.mark.parametrize("near", [0, 1], ids=["no pair", "one pair of many"])
-def test_sets_that_barely_overlap_go_to_the_log_domain(near, separate_sums):
+def test_sets_that_barely_overlap_go_to_float64_or_the_log_domain(near, separate_sums):
     measure = Measure("cs_divergence", {"x": 200, "y": 200}, terms=1)
     arguments = measure.arguments(3, sigma=1.0)
     arguments["y"] = (arguments["y"] + 30).float().double()
     arguments["y"][:near] = (arguments["x"][0] + 4).float().double()
     arguments["x"][1:] = (arguments["x"][1:] - 30).float().double()
     assert_matches_reference(measure, arguments, torch.float32)
-    assert separate_sums.called
+    assert separate_sums.called != near  # float64 holds that one pair
 
 
 def test_the_route_is_short():

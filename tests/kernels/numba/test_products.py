@@ -7,6 +7,7 @@ import torch
 
 from tests.contract.checks import assert_matches_reference
 from tests.contract.measures import Measure, W
+from tests.paths import AS_IF_LARGE
 from torchitl._core import thresholds
 from torchitl.kernels.numba.direct import sums
 from torchitl.kernels.numba.simd.lanes import REGISTER_BYTES
@@ -26,7 +27,8 @@ DRAWS = {
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(("draw", "by_products"), DRAWS.values(), ids=DRAWS)
 def test_exact_in_float32(draw, by_products, weighted, monkeypatch):
-    monkeypatch.setattr(thresholds, "PRODUCTS_MIN_POINTS", 1)
+    for name, value in (AS_IF_LARGE | {"PRODUCTS_MIN_POINTS": 1}).items():
+        monkeypatch.setattr(thresholds, name, value)
     measure = Measure("quadratic_entropy", {"x": 41}, W, terms=1)
     arguments = measure.arguments(451, (), torch.tensor(11.0).double(), weighted, draw=draw)
     with mock.patch.object(sums, "add_moments", wraps=sums.add_moments) as differences:

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.contract.checks import assert_matches_reference
 from tests.contract.measures import MEASURES
+from tests.paths import AS_IF_LARGE
 from torchitl import functional as F
 from torchitl._core import thresholds
 from torchitl.kernels.numba.direct import sums
@@ -31,6 +32,7 @@ served = pytest.mark.parametrize("measure", [m for m in MEASURES if m.name in ON
 def calls():
     """Of the forward pass, the backward pass and the direct path."""
     with (
+        mock.patch.multiple(thresholds, **AS_IF_LARGE),
         mock.patch.object(fields, "add_fields", wraps=fields.add_fields) as forward,
         mock.patch.object(fields, "add_gradients", wraps=fields.add_gradients) as backward,
         mock.patch.object(sums, "add_moments", wraps=sums.add_moments) as moments,

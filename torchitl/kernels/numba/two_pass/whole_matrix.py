@@ -137,7 +137,8 @@ def _fill_fields(
 @jit
 def _fill_gradients(
     x: Array, y: Array, sigma_x: Array, sigma_y: Array, weights: Array, joint: bool, cross: bool,
-    squared: Array, by_fields: Array, start: int, stop: int, by_x: Array, by_y: Array, by_sigma: Array,
+    squared: Array, by_fields: Array, start: int, stop: int,
+    by_x: Array, by_y: Array, by_sigma: Array,
 ) -> None:  # fmt: skip
     """The matrices turn into the gradients by their exponents, which then pull on the points."""
     (sets, kinds, channels, count), padded, lanes = by_fields.shape, squared.shape[1], lanes_of(x)
@@ -247,7 +248,7 @@ def _exponentiate(
 def _weigh(
     kernels: Array, shares: Array, by_rows: Array, block: int, columns: int, cross: bool
 ) -> None:
-    """Multiply each kernel by the gradient by it. Within a set, a pair counts in both directions."""
+    """Multiply each kernel by the gradient by it. Within a set, a pair counts both ways."""
     i = block * lanes_of(kernels)
     for kind in range(len(kernels)):
         for j in range(0, columns, ROWS):
@@ -263,7 +264,7 @@ def _weigh(
 
 @jit_helper
 def _pull(terms: Array, at: int, rows: Array, block: int, columns: Array, unpacked: Array) -> Array:
-    """`Σ_j terms_ij (x_i - y_j)` for a block of rows. Four coordinates at a time fill the registers."""
+    """`Σ_j terms_ij (x_i - y_j)` for a block of rows, in four coordinates at a time."""
     dimensions, lanes = rows.shape[1], lanes_of(rows)
     pulls, last = aligned_zeros((1, dimensions, lanes), rows), dimensions - 1
     for a in range(0, dimensions, 4):
