@@ -11,6 +11,7 @@ from tests import dense
 from tests.contract.checks import assert_near, value_and_gradients
 from tests.paths import Path
 from torchitl import functional as F
+from torchitl.kernels.numba.matrices import low_rank
 from torchitl.kernels.numba.matrices.kernels import gaussian
 from torchitl.kernels.numba.matrices.tridiagonal import Tridiagonal
 from torchitl.kernels.operations.inner_products import inner_products
@@ -75,6 +76,20 @@ def test_low_ranks_and_the_identity_take_few_reflections(sigma, most):
     points = torch.randn(1, 300, 1).numpy()
     entries = gaussian(points, np.full((1, 1), sigma), 2, 1e3).entries
     assert np.count_nonzero(Tridiagonal.of(entries, 300, 2.0**-52).starts) <= most
+
+
+@pytest.mark.parametrize("alpha", [1, 1.01, 2.5])
+@pytest.mark.parametrize("sigma", [0.5, 30.0])
+def test_a_thin_factor_is_exact_in_float32(alpha, sigma, monkeypatch):
+    monkeypatch.setattr(low_rank, "MIN_COUNT", 0)
+    x, y = torch.randn(2, 250, 1)
+    assert low_rank.thin_factor(dense.gram(x.double(), sigma).numpy()).shape[1] < 40
+    options = {"sigma": sigma, "alpha": alpha}
+    value, gradients = value_and_gradients(F.matrix_conditional_entropy, {"x": x, "y": y} | options)
+    wide = {"x": x.double(), "y": y.double()}
+    expected, slopes = value_and_gradients(dense.matrix_conditional_entropy, wide | options)
+    assert_near(value, expected, 1e-6)
+    assert_near(gradients["x"], slopes["x"], 1e-5)
 
 
 def test_forces_that_cancel_leave_no_gradient():

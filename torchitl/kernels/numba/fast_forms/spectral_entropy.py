@@ -10,6 +10,7 @@ import torch
 from torchitl._core.jit import jit
 from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba.arrays import Array
+from torchitl.kernels.numba.matrices import low_rank
 from torchitl.kernels.numba.matrices.kernels import gaussian, given
 from torchitl.kernels.numba.matrices.measure import of_matrices
 from torchitl.kernels.numba.matrices.padded import zeros
@@ -41,12 +42,14 @@ def matrix_entropies(arguments: MatrixEntropies, wanted: Wanted) -> Result | Non
     x, y, sigma, _, signs, alpha, result = arguments
     count, names = x.shape[-2], {"x": "sigma"} if y is None else {"x": "sigma", "y": "sigma_y"}
     entries = x.dtype if sigma is None else torch.float64
+    may_cut = sigma is not None and result == torch.float32 and alpha >= 1
+    solve = _of_low_rank if may_cut and count >= low_rank.MIN_COUNT else _entropies
 
     def measure(
         stacks: list[Array], needs: list[bool], _: slice
     ) -> tuple[Array, list[Array]] | None:
         joint = stacks[0] if y is None else stacks[0] * stacks[1]
-        found = _entropies(joint, count, alpha, entries, signs[0], any(needs))
+        found = solve(joint, count, alpha, entries, signs[0], any(needs))
         if found is None:
             return None
         values, slopes = found[0], [found[1]] * len(stacks)
@@ -54,7 +57,7 @@ def matrix_entropies(arguments: MatrixEntropies, wanted: Wanted) -> Result | Non
             if needs[own]:
                 slopes[own] = slopes[own] * stacks[1 - own]
             if sign:
-                found = _entropies(stacks[own], count, alpha, entries, sign, needs[own])
+                found = solve(stacks[own], count, alpha, entries, sign, needs[own])
                 if found is None:
                     return None
                 values += found[0]
@@ -88,6 +91,26 @@ def _entropies(
     if gradient:
         reduced.turn_back(slopes)
     return values if sign > 0 else 0 - values, slopes
+
+
+def _of_low_rank(
+    stack: Array, count: int, alpha: float, entries: torch.dtype, sign: int, gradient: bool
+) -> tuple[Array, Array] | None:
+    """As `_entropies`, but for the gradient by the diagonal, which is constant."""
+    factor = low_rank.thin_factor(stack[0, :count, :count]) if len(stack) == 1 else None
+    if factor is None:
+        return _entropies(stack, count, alpha, entries, sign, gradient)
+    basis, triangle = torch.linalg.qr(factor, "reduced" if gradient else "r")
+    rank = len(triangle)
+    small = zeros(1, rank + 1, rank + 1)  # its last direction stands for the null space
+    small[0, :rank, :rank] = (triangle @ triangle.T).numpy()
+    found = _entropies(small, rank + 1, alpha, entries, sign, gradient)
+    if found is None or not gradient:
+        return found
+    within, slopes = torch.from_numpy(found[1][0]), zeros(1, count, count)
+    within.diagonal().sub_(within[rank, rank].item())
+    torch.mm(basis @ within[:rank, :rank], basis.T, out=torch.from_numpy(slopes[0, :count, :count]))
+    return found[0], slopes
 
 
 def _by_eigenvalues(
