@@ -160,6 +160,29 @@ def test_error_entropy_takes_gaps_with_each_output_as_a_set():
     assert values.tolist() == pytest.approx([*(loss(0 * each, each).item() for each in columns), 0])
 
 
+@pytest.mark.parametrize("sigma", [0.4, "learned", "silverman", "median", "robust_rms"])
+@pytest.mark.parametrize("shape", [(30,), (30, 3), (900, 1), (30, 20)])
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_error_entropy_is_its_formula_at_a_width_held_fixed(sigma, shape, weighted, dtype):
+    input, target = (each.requires_grad_() for each in torch.randn(2, *shape, dtype=dtype) / 4)
+    weights = torch.rand(shape[0]) * (torch.rand(shape[0]) > 0.3) if weighted else None
+    learned = [nn.Parameter(torch.tensor(0.4, dtype=dtype))] * (sigma == "learned")
+    per_element = weights[:, None] if weighted and len(shape) > 1 else weights
+    value = torchitl.ErrorEntropyLoss(*learned or [sigma])(input, target, per_element)
+
+    errors = (target - input).double().reshape(shape[0], -1)
+    shares = weights.double() if weighted else errors.new_ones(shape[0])
+    rule = torchitl.bandwidth.RULES.get(sigma)
+    width = rule(errors.detach()[shares > 0]) if rule else learned[0] if learned else sigma
+    widths = width * errors.new_ones(1, errors.shape[1])
+    kernel = (-((errors[:, None] - errors) / (2 * widths)).square().sum(-1)).exp()
+    potential = shares @ kernel @ shares / shares.sum() ** 2
+    expected = (2 * math.sqrt(math.pi) * widths).log().sum() - potential.log()
+    leaves = [input, target, *learned]
+    assert_same(*((each, *torch.autograd.grad(each, leaves)) for each in (value, expected)))
+
+
 def test_learned_weights_move_away_from_large_errors():
     target, weights = torch.randn(2000), torch.ones(2000, requires_grad=True)
     torchitl.MEELoss()(0 * target, target, weights).backward()

@@ -43,13 +43,13 @@ def element_weights(weights: Tensor, input: Tensor) -> Tensor:
                 f"{tuple(weights.shape)}; for one weight per sample, add axes of length 1 after it"
             )
     if weights.dtype != torch.bool and can_read(weights) and weights.numel():
-        least, most = (each.item() for each in weights.detach().aminmax())
+        least, most = map(Tensor.item, weights.detach().aminmax())
         if not (least >= 0 and most < math.inf):
             raise ValueError(
                 f"weights must be finite and not negative, got values from {least:g} to {most:g}"
             )
-        limits = torch.finfo(input.dtype)
-        if weights.dtype != input.dtype and most and not limits.tiny <= most <= limits.max:
+        limits = None if weights.dtype == input.dtype else torch.finfo(input.dtype)
+        if limits and most and not limits.tiny <= most <= limits.max:
             raise ValueError(
                 f"weights must lie in the range of {input.dtype}, which the loss works in, but "
                 f"the largest is {most:g}; divide them by it"

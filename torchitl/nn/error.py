@@ -1,22 +1,23 @@
 """Losses on the errors of a prediction."""
 
+import torch
 from torch import Tensor
 
 from torchitl import distributed
-from torchitl._core.devices import can_read
 from torchitl._core.inputs import check_tensor, paired, result_dtype
 from torchitl.distributed.exchange import gather_each
-from torchitl.functional import correntropy_loss, mee_loss, quadratic_entropy
+from torchitl.functional import correntropy_loss, mee_loss
+from torchitl.functional._error_entropy import error_entropy
 from torchitl.functional._reduction import (
     Reduction,
     check_reduction,
     element_weights,
-    sample_weights,
 )
 from torchitl.functional._sigma import Sigma, held_fixed
 from torchitl.functional.correntropy import welsch_widths
 from torchitl.functional.error import checked_settings, per_output
 from torchitl.kernels.operations.error_statistics import kept_errors
+from torchitl.kernels.operations.mee import ErrorEntropy
 from torchitl.nn.base import KernelLoss
 
 
@@ -110,28 +111,22 @@ class ErrorEntropyLoss(KernelLoss):
         self._register_width("sigma", sigma)
 
     def forward(self, input: Tensor, target: Tensor, weights: Tensor | None = None) -> Tensor:
-        sigma, spans_ranks = held_fixed(self.sigma), self._spans_ranks()
-        predicted, wanted = (
-            _paired_share(input, target) if spans_ranks else paired(input=input, target=target)
-        )
-        if weights is None:
-            measure = distributed.quadratic_entropy if spans_ranks else quadratic_entropy
-            return measure(wanted - predicted, sigma).to(result_dtype(input, target))
-
-        weights = element_weights(weights, predicted)
-        errors = kept_errors(predicted, wanted, weights)
-        if spans_ranks:
+        if not self._spans_ranks():
+            predicted, wanted = paired(input=input, target=target)
+            weights = None if weights is None else element_weights(weights, predicted)
+            loss = error_entropy(ErrorEntropy(predicted, wanted, weights, self.sigma))
+        elif weights is None:
+            predicted, wanted = _paired_share(input, target)
+            loss = distributed.quadratic_entropy(wanted - predicted, held_fixed(self.sigma))
+        else:
+            predicted, wanted = _paired_share(input, target)
+            weights = element_weights(weights, predicted)
+            errors = kept_errors(predicted, wanted, weights)
             errors, weights = gather_each({"errors": errors, "weights": weights})
-        weights = sample_weights(
-            weights,
-            "be equal for all outputs of a sample, as ErrorEntropyLoss takes their joint entropy; "
-            "MEELoss takes one weight per element",
-        )
-        empty = ~weights.any(-1)
-        if can_read(empty) and not empty.any():
-            return quadratic_entropy(errors, sigma, weights=weights).to(result_dtype(input, target))
-        entropy = quadratic_entropy(errors, sigma, weights=weights + empty[..., None])
-        return entropy.masked_fill(empty, 0).to(result_dtype(input, target))
+            loss = error_entropy(
+                ErrorEntropy(torch.zeros_like(errors), errors, weights, self.sigma)
+            )
+        return loss if loss.dtype == input.dtype else loss.to(result_dtype(input, target))
 
 
 class CorrentropyLoss(KernelLoss):

@@ -4,7 +4,7 @@ import torch
 
 from torchitl.kernels.interface import Backend
 from torchitl.kernels.numba.fast_forms import sums
-from torchitl.kernels.numba.fast_forms.errors import correntropy, mee
+from torchitl.kernels.numba.fast_forms.errors import correntropy, entropy, mee
 from torchitl.kernels.numba.fast_forms.gram import cka, gram, linear_gram
 from torchitl.kernels.numba.fast_forms.pair_median import pair_median
 from torchitl.kernels.numba.fast_forms.pairwise_forces import pairwise_forces
@@ -23,7 +23,7 @@ from torchitl.kernels.operations.inner_products import InnerProducts
 from torchitl.kernels.operations.log_sum import FieldSlope, LogSum, TotalSlope
 from torchitl.kernels.operations.matrix_entropies import MatrixEntropies
 from torchitl.kernels.operations.measures import CSInformation, QuadraticEntropy
-from torchitl.kernels.operations.mee import MEE, MEEOfEach, MEEWithWidths
+from torchitl.kernels.operations.mee import MEE, ErrorEntropy, MEEOfEach, MEEWithWidths
 from torchitl.kernels.operations.mmd import MMD, MMDSlope
 from torchitl.kernels.operations.pair_median import PairMedian
 from torchitl.kernels.operations.pairwise_forces import PairwiseForces
@@ -67,6 +67,7 @@ BACKEND = Backend(
         MEE: mee.loss,
         MEEWithWidths: mee.loss,
         MEEOfEach: mee.loss,
+        ErrorEntropy: entropy.loss,
         Correntropy: correntropy.loss,
         CorrentropyOfEach: correntropy.loss,
         RmsWidth: rms_width,

@@ -65,6 +65,15 @@ class MEEOfEach(MEE):
     """
 
 
+class ErrorEntropy(NamedTuple):
+    """The checked arguments of `ErrorEntropyLoss`. A rule passes on no gradient."""
+
+    input: Tensor
+    target: Tensor
+    weights: Tensor | None  # in the input's shape and dtype
+    sigma: Any
+
+
 def least_spread(dtype: torch.dtype) -> float:
     """A floor for the spread, at which its square and its inverse are still in range."""
     return float(torch.finfo(dtype).tiny ** 0.5)
