@@ -10,7 +10,7 @@ from torch import Tensor
 from torchitl._core import thresholds
 from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba import tiles
-from torchitl.kernels.numba.arrays import Array, Extent, Job, as_array, as_widths, of_sets
+from torchitl.kernels.numba.arrays import Extent, Job, as_array, as_widths, of_sets
 from torchitl.kernels.numba.fast_forms.slopes import as_job, as_tensors, has_slopes
 from torchitl.kernels.numba.moments import array_moments
 from torchitl.kernels.numba.series.series import series_pays
@@ -18,6 +18,8 @@ from torchitl.kernels.numba.two_pass.slope import Slopes
 from torchitl.kernels.operations.pull import NEED, Pull, portable_pullback
 
 _MAX_LOG_SCALE = 55.0  # a larger factor would bring back terms that have underflowed
+# By bytes per number: it stands in for 0, and is too small to show.
+_LEAST_WEIGHT = {4: np.float32(1e-16), 8: np.float64(1e-100)}
 _SERIES_HANDICAP = 4  # for these gradients it needs so many times the points to win
 
 
@@ -40,31 +42,23 @@ def pull(arguments: Pull, wanted: Wanted) -> Result | None:
     if not has_slopes(x, sigma, wanted) or _can_skip_pairs(job):
         return value, portable_pullback(arguments, wanted, "numba")
 
+    itemsize = x.itemsize if shifts is None else 8
+
     def pullback(grad: Tensor) -> dict[str, Tensor]:
         along, total = as_array(grad, forces.shape, keep=False), np.zeros(logs.shape)
+        if "sigma" in wanted or "log_scale" in wanted:
+            total = np.einsum("sik,sik->s", along, forces)[:, None]
         pairs = job
         shares: Any = 0.5 if y is None else 1.0
-        with np.errstate(all="ignore"):
-            if "sigma" in wanted or "log_scale" in wanted:
-                total = (along * forces).sum((1, 2))[:, None]
-            if y is None and job.weights is not None:
-                weights = _positive(job.weights)
-                pairs, along, shares = (
-                    job._replace(weights=weights),
-                    along / weights[:, :, None],
-                    weights / 2,
-                )
-        slopes = Slopes.of(pairs, {"x": along}, x.itemsize if shifts is None else 8)
+        if y is None and job.weights is not None:  # along g / b, one visit serves both samples
+            weights = np.maximum(job.weights, _LEAST_WEIGHT[itemsize])
+            pairs, shares = job._replace(weights=weights), weights / 2
+            along = along / weights[:, :, None]
+        slopes = Slopes.of(pairs, {"x": along}, itemsize)
         found = slopes.gradients(shares, 0.0, total, np.exp(logs))
         return as_tensors(found | {"log_scale": total}, arguments, wanted)
 
     return value, pullback
-
-
-def _positive(weights: Array) -> Array:
-    """Along `g / b`, one visit to a pair serves both samples. So a weight of 0 becomes one that is
-    too small to show."""
-    return np.maximum(weights, np.finfo(weights.dtype).eps ** 2)
 
 
 def _can_skip_pairs(job: Job) -> bool:
