@@ -39,6 +39,13 @@ def jit_reordered(function: Callable[..., Any]) -> Callable[..., Any]:
     return jit(function, fastmath=_REORDER)
 
 
+def not_unrolled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Put below `jit`, it saves a quarter of LLVM's time. It suits a function that has no inner
+    loop of a constant length, which must be unrolled for the loop around it to be vectorised."""
+    function.unrolled = False  # type: ignore[attr-defined]
+    return function
+
+
 def jit_helper(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that only compiled functions call. It is cached as a part of them.
 

@@ -13,6 +13,8 @@ _NEEDLESS_PASSES = {"with_lifting", "nopython_rewrites", "inline_inlinables"}
 
 
 class _Library(JITCodeLibrary):
+    unrolled = True
+
     def _optimize_functions(self, module: Any) -> None:
         """Only put variables into registers. The rest is done once, after inlining."""
         module.data_layout = self._codegen._data_layout
@@ -20,6 +22,19 @@ class _Library(JITCodeLibrary):
         manager.add_sroa_pass()
         manager.add_simplify_cfg_pass()
         manager.run(module, self._codegen._pass_builder())
+
+    def _optimize_final_module(self) -> None:
+        if self.unrolled:
+            return super()._optimize_final_module()
+        # As in numba, reference counts are pruned between inlining and the full optimisation.
+        inliner, builder = self._codegen._module_pass_manager(opt=0, cost="cheap")
+        inliner.run(self._final_module, builder)
+        options = binding.create_pipeline_tuning_options(speed_level=2)
+        options.loop_vectorization, options.loop_unrolling = True, False
+        builder = binding.create_pass_builder(self._codegen._tm, options)
+        manager = builder.getModulePassManager()
+        manager.add_refprune_pass()
+        return manager.run(self._final_module, builder)
 
 
 class _HelperLibrary(_Library):
@@ -94,6 +109,7 @@ class Pipeline(Compiler):
     def compile_extra(self, function: Any) -> Any:
         codegen = self.state.targetctx.codegen()
         self.state.library = self.library_class(codegen, function.__qualname__)
+        self.state.library.unrolled = getattr(function, "unrolled", True)
         self.state.library.enable_object_caching()
         return super().compile_extra(function)
 

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from torchitl._core.jit import jit_reordered
+from torchitl._core.jit import jit_reordered, not_unrolled
 from torchitl.kernels.numba.arrays import Array
+from torchitl.kernels.numba.simd.lane_memory import aligned_zeros
 
 _ABSENT = {size: np.empty((0, 0), f"f{size}") for size in (4, 8)}
 _UNSCALED = np.empty(0)
@@ -18,6 +19,7 @@ def to_gradient(
 
 
 @jit_reordered
+@not_unrolled
 def _scale(first: Array, sigma: Array, weights: Array, factors: Array) -> None:
     sets, count, dimensions = first.shape
     for s in range(sets):
@@ -27,7 +29,7 @@ def _scale(first: Array, sigma: Array, weights: Array, factors: Array) -> None:
             for place in range(len(flat)):
                 flat[place] *= scale
             continue
-        scales = np.empty(dimensions)
+        scales = aligned_zeros((dimensions,), sigma)
         for k in range(dimensions):
             scales[k] = factor / sigma[s, k if sigma.shape[1] > 1 else 0]
         for i in range(count):

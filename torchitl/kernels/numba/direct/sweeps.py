@@ -6,7 +6,7 @@ compiled by itself, without the code that they would need.
 
 import numpy as np
 
-from torchitl._core.jit import jit, jit_helper
+from torchitl._core.jit import jit, jit_helper, not_unrolled
 from torchitl.kernels.numba.arrays import Array
 from torchitl.kernels.numba.direct import strips
 from torchitl.kernels.numba.direct.strips import columns_of, given, place_of, rows_of
@@ -22,6 +22,7 @@ from torchitl.kernels.numba.simd.lanes import ROWS, lanes_of
 
 
 @jit
+@not_unrolled
 def add_moments(
     x: Array,
     y: Array,
@@ -118,6 +119,7 @@ def _sum_tiles(
 
 
 @jit
+@not_unrolled
 def raise_shifts(
     x: Array,
     y: Array,

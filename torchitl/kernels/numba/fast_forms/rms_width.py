@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchitl._core.jit import jit, jit_helper, jit_reordered, jit_subroutine
+from torchitl._core.jit import jit, jit_helper, jit_reordered, jit_subroutine, not_unrolled
 from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba.arrays import Array, as_array
 from torchitl.kernels.numba.simd.lane_math import exp2
-from torchitl.kernels.numba.simd.lane_memory import load_row, store
+from torchitl.kernels.numba.simd.lane_memory import aligned_zeros, load_row, store
 from torchitl.kernels.numba.simd.lanes import FLOAT64_LANES
 from torchitl.kernels.operations.rms_width import (
     BULK,
@@ -24,7 +24,7 @@ from torchitl.kernels.operations.rms_width import (
     RmsWidth,
 )
 
-_ROUNDS = REWEIGHTINGS + 1
+_ROUNDS = REWEIGHTINGS + 1  # 3, which `_by_point` writes out
 _LOG2_E = math.log2(math.e)
 _GOLDEN_STEP = np.uint64(2**32 * (5**0.5 - 1) / 2)
 _NARROW = 4  # in fewer dimensions, the innermost loops run over the samples
@@ -61,6 +61,7 @@ def widths_and_gradients(
 
 
 @jit_reordered
+@not_unrolled
 def _fill_widths(
     points: Array, own: Array, least: float, work: Array, widths: Array, gradients: Array
 ) -> None:
@@ -68,7 +69,7 @@ def _fill_widths(
     sets, count, dimensions = points.shape
     weights, squares = work[0], work[1]
     # The last mean is a sample. Measured from it, equal samples have a variance of exactly 0.
-    means, rates = np.empty((_ROUNDS + 1, dimensions)), np.empty(_ROUNDS)
+    means, rates = aligned_zeros((_ROUNDS + 1, dimensions), work), aligned_zeros((_ROUNDS,), work)
     for s in range(sets):
         x, heaviest = points[s], 0
         for i in range(count):
@@ -122,7 +123,8 @@ def _remove_far_outliers(squares: Array, weights: Array, count: int) -> tuple[bo
     ties = largest = near = 0.0
     for i in range(count):
         ties += weights[i] * (squares[i] == 0)
-        largest = max(largest, squares[i] * (weights[i] > 0))
+        own = squares[i] * (weights[i] > 0)
+        largest = own if own > largest else largest
     for i in range(count):
         near += weights[i] * (FAR * FAR * squares[i] < largest)
     if ties > MOSTLY_TIED or not near >= BULK - LEVEL_MARGIN:
@@ -159,7 +161,7 @@ def _index_of_quantile(values: Array, weights: Array, count: int, level: float) 
             missing -= below
             break
         if guesses % 4 == 0 and size > 256:
-            moved, kept = np.empty((2, size + 1)), 0
+            moved, kept = aligned_zeros((2, size + 1), values), 0
             for i in range(size):
                 moved[0, np.uint64(kept)], moved[1, np.uint64(kept)] = left[i], shares[i]
                 kept += (low < left[i]) & (left[i] < high)
@@ -199,7 +201,7 @@ def _fill_gradient(
     """The rounds in reverse. `by_name` is the width's derivative by that quantity."""
     count, dimensions = x.shape
     weights, squares, by_squares = work[0], work[1], work[2]
-    by_means = np.zeros((_ROUNDS, dimensions))
+    by_means = aligned_zeros((_ROUNDS, dimensions), work)
     for r in range(_ROUNDS):
         for i in range(count):
             by_squares[r, i] = 0
@@ -239,10 +241,12 @@ def _fill_gradient(
 def _by_point(
     value: float, i: int, k: int, weights: Array, means: Array, by_squares: Array, by_means: Array
 ) -> float:
-    total = 0.0
-    for r in range(_ROUNDS):
-        total += 2 * by_squares[r, i] * (value - means[r, k]) + weights[r, i] * by_means[r, k]
-    return total
+    """The last mean acts on no later weights."""
+    return (
+        2 * by_squares[0, i] * (value - means[0, k]) + weights[0, i] * by_means[0, k]
+        + 2 * by_squares[1, i] * (value - means[1, k]) + weights[1, i] * by_means[1, k]
+        + 2 * by_squares[2, i] * (value - means[2, k])
+    )  # fmt: skip
 
 
 @jit_subroutine

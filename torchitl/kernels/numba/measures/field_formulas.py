@@ -8,11 +8,12 @@ import math
 
 import numpy as np
 
-from torchitl._core.jit import jit_helper, jit_reordered
+from torchitl._core.jit import jit_helper, jit_reordered, not_unrolled
 from torchitl.kernels.numba.arrays import Array
 
 
 @jit_reordered
+@not_unrolled
 def totals(
     fields: Array, weights: Array, factors: Array, logarithm: bool, least: float, values: Array
 ) -> bool:
@@ -50,6 +51,7 @@ def logarithms(fields: Array, least: float, values: Array) -> bool:
 
 
 @jit_reordered
+@not_unrolled
 def dependence(
     fields: Array, weights: Array, hsic: bool, a: float, b: float, c: float, values: Array
 ) -> None:
@@ -96,6 +98,7 @@ def renyi(fields: Array, weights: Array, power: float, least: float, values: Arr
 
 
 @jit_reordered
+@not_unrolled
 def divergence(
     fields: Array, log_cross: Array, weights: Array, power: float, least: float, values: Array
 ) -> bool:

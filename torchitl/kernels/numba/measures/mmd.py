@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchitl._core.jit import jit, jit_helper
+from torchitl._core.jit import jit, jit_helper, not_unrolled
 from torchitl.kernels.numba import schedule
 from torchitl.kernels.numba.arrays import Array, Declined, Extent
 from torchitl.kernels.numba.direct import strips
@@ -65,6 +65,7 @@ def _series_pays(space: Space, scales: int) -> bool:
 
 
 @jit
+@not_unrolled
 def _fill_pair_weights(
     weights: Array, first_of_y: int, unbiased: bool, within: Array, diagonals: Array
 ) -> bool:
@@ -113,6 +114,7 @@ def _add_pooled_sums(job: _Pooled, size: int, tiles: Array, *results: Array) -> 
 
 
 @jit
+@not_unrolled
 def _add_sums(
     points: Array,
     sigma: Array,
@@ -152,7 +154,7 @@ def _add_sums(
                     strips.drop_diagonal_and_below(at, strip)
                 for row in range(ROWS):
                     weight = weights[s, i + row] if i + row < count else 0.0
-                    side = int(i + row >= first_of_y)
+                    side = 1 if i + row >= first_of_y else 0
                     value, radial = _weigh_row(
                         strip, row, at, weight, columns, side, rate, rungs, starts
                     )
@@ -173,7 +175,7 @@ def _column_coefficients(
     """Packed, for a row of x and for a row of y. Each pair is visited once, so it counts twice."""
     columns = packed_zeros(len(weights), 2, lanes, like)
     for j in range(len(weights)):
-        side = int(j >= first_of_y)
+        side = 1 if j >= first_of_y else 0
         columns[j // lanes, side, j % lanes] = 2 * within[side] * weights[j]
         columns[j // lanes, 1 - side, j % lanes] = -2 * weights[j]
     return columns

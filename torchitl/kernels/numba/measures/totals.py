@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchitl._core import thresholds
-from torchitl._core.jit import jit_reordered
+from torchitl._core.jit import jit_reordered, not_unrolled
 from torchitl.kernels.numba import schedule
 from torchitl.kernels.numba.arrays import Array, Declined, Job, Sums
 from torchitl.kernels.numba.direct.sums import add_tiles
@@ -140,6 +140,7 @@ def _add_total(
 
 
 @jit_reordered
+@not_unrolled
 def _add_totals(
     zeroth: Array, second: Array, weights: Array, mass: int, sigma: Array,
     factor: float, logarithm: bool, least: float, values: Array, by_sigma: Array, by_total: Array,

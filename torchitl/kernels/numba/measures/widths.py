@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from torchitl._core.jit import jit_helper, jit_reordered
+from torchitl._core.jit import jit_helper, jit_reordered, not_unrolled
 from torchitl.kernels.numba.arrays import Array, Declined
 from torchitl.kernels.numba.fast_forms.pair_median import median_distances
 from torchitl.kernels.numba.fast_forms.rms_width import widths_and_gradients
@@ -150,6 +150,7 @@ def _fill_ratios(widths: Array, smooth: Array, of_target: Array, ratios: Array) 
 
 
 @jit_reordered
+@not_unrolled
 def _add_through_width(
     by_points: Array, by_sigma: Array, ratios: Array, slopes: Array, start: int
 ) -> None:

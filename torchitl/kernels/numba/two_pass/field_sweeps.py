@@ -6,7 +6,7 @@ channels are consecutive slots. `kept` is empty, or holds the squared distances 
 Variable v has `points[v]` as its rows and `points[v + cross]` as its columns.
 """
 
-from torchitl._core.jit import jit, jit_helper
+from torchitl._core.jit import jit, jit_helper, not_unrolled
 from torchitl.kernels.numba.arrays import Array
 from torchitl.kernels.numba.direct import strips
 from torchitl.kernels.numba.direct.strips import LOG2_E, Place, columns_of, place_of, rows_of
@@ -27,6 +27,7 @@ Both = tuple[Array, Array]  # of x and of y
 
 
 @jit
+@not_unrolled
 def add_fields(
     x: Array,
     y: Array,
@@ -68,6 +69,7 @@ def add_fields(
 
 
 @jit
+@not_unrolled
 def add_gradients(
     x: Array,
     y: Array,

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from torchitl._core.jit import jit, jit_helper
+from torchitl._core.jit import jit, jit_helper, not_unrolled
 from torchitl.kernels.numba import schedule
 from torchitl.kernels.numba.arrays import Array, Extent, Job
 from torchitl.kernels.numba.direct import strips
@@ -100,6 +100,7 @@ def _visit(job: Slopes, size: int, listed: Array, *results: Array) -> None:
 
 
 @jit
+@not_unrolled
 def _add_pass(
     x: Array, y: Array, along_x: Array, along_y: Array, sigma: Array, tau: Array, weights: Array,
     cross: bool, by_rows: Array, size: int, tiles: Array,

@@ -14,7 +14,7 @@ import math
 import numpy as np
 
 from torchitl._core import thresholds
-from torchitl._core.jit import jit, jit_helper
+from torchitl._core.jit import jit, jit_helper, not_unrolled
 from torchitl._core.threads import thread_count
 from torchitl.kernels.numba.arrays import Array
 from torchitl.kernels.numba.direct.strips import COORDINATES_PER_SUM, LOG2_E, finite, rate_of
@@ -94,6 +94,7 @@ def even_weights(sets: int, count: int, dtype: np.dtype) -> Array:
 
 
 @jit
+@not_unrolled
 def _fill_fields(
     x: Array, y: Array, sigma_x: Array, sigma_y: Array, weights: Array, joint: bool, cross: bool,
     leave_one_out: bool, fields: Array,
@@ -135,6 +136,7 @@ def _fill_fields(
 
 
 @jit
+@not_unrolled
 def _fill_gradients(
     x: Array, y: Array, sigma_x: Array, sigma_y: Array, weights: Array, joint: bool, cross: bool,
     squared: Array, by_fields: Array, start: int, stop: int,
