@@ -117,7 +117,8 @@ def correntropy_loss(
     if reduction == "none":
         loss = _unreduced(arguments, separable=isinstance(sigma, (float, Tensor)))
     else:
-        loss = reduced(_prepared, arguments)
+        by_name = weights is None and type(sigma) is str
+        loss = _mean(arguments) if by_name else reduced(_prepared, arguments)
         loss = summed(loss, input, weights) if reduction == "sum" else loss
     return loss if loss.dtype == input.dtype else loss.to(result_dtype(input, target))
 
@@ -161,6 +162,8 @@ def _prepared(arguments: Correntropy) -> tuple[Operation[Any], Correntropy]:
 
 
 def _reference(arguments: Correntropy) -> Tensor:
+    if isinstance(arguments.sigma, str):
+        return reduced(_prepared, arguments)
     losses, weights = _reference_of_each(arguments), arguments.weights
     return losses.mean() if weights is None else (losses * as_shares(weights)).sum()
 

@@ -100,9 +100,9 @@ def mee_loss(
         weights = element_weights(weights, predicted)
     arguments = MEE(predicted, wanted, weights, sigma, width, tail, axis)
     if reduction == "mean":
-        loss = reduced(_prepared, arguments)
+        loss = _loss(arguments)
     elif reduction == "sum":
-        loss = summed(reduced(_prepared, arguments), input, weights)
+        loss = summed(_loss(arguments), input, weights)
     else:
         check_reduction(reduction)
         loss = _unreduced(arguments)
@@ -165,7 +165,9 @@ def _given_widths(errors: Tensor, shares: Tensor | None, sigma: Sigma) -> Width:
 
 
 def _reference(arguments: MEE) -> Tensor:
-    input, target, weights, _, _, _, axis, each_output = arguments
+    input, target, weights, sigma, _, _, axis, each_output = arguments
+    if isinstance(sigma, str):
+        return reduced(_prepared, arguments)
     errors = per_output(kept_errors(input, target, weights), axis)
     shares, totals = (
         (None, None) if weights is None else per_set(per_output(as_shares(weights), axis))
@@ -236,6 +238,12 @@ def _result(arguments: MEE) -> Tensor:
 
 _operation = Operation(MEE, reference=_reference, result=_result)
 _with_widths = Operation(MEEWithWidths, reference=_reference, result=_result)
+
+
+def _loss(arguments: MEE) -> Tensor:
+    if arguments.weights is None and type(arguments.sigma) is str:
+        return _with_widths(MEEWithWidths(*arguments))
+    return reduced(_prepared, arguments)
 
 
 def _prepared(arguments: MEE) -> tuple[Operation[Any], MEE]:

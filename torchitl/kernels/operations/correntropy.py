@@ -15,7 +15,9 @@ class Correntropy(NamedTuple):
     input: Tensor
     target: Tensor
     weights: Tensor | None  # as for `MEE`
-    sigma: Any  # a fast form gets no rule; a tensor broadcasts against (..., 1, d)
+    # A fast form gets None, a float, a tensor that broadcasts against (..., 1, d), or, if there are
+    # no weights, a rule's name.
+    sigma: Any
 
 
 class CorrentropyOfEach(Correntropy):

@@ -55,7 +55,10 @@ class MEE(NamedTuple):
 
 
 class MEEWithWidths(MEE):
-    """The same arguments, with a tensor as `sigma`: one width, or one for each output."""
+    """The same arguments, with a tensor as `sigma` that has one width, or one for each output.
+
+    Without weights, it may be a rule's name instead.
+    """
 
 
 class MEEOfEach(MEE):

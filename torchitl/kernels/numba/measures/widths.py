@@ -14,7 +14,7 @@ from torchitl.kernels.numba.fast_forms.pair_median import median_distances
 from torchitl.kernels.numba.fast_forms.rms_width import widths_and_gradients
 from torchitl.kernels.operations.pair_median import chosen_pairs
 from torchitl.kernels.operations.rms_width import LEAST_WIDTH
-from torchitl.kernels.operations.rule_width import NORMAL_IQR, silverman_factor
+from torchitl.kernels.operations.rule_width import NORMAL_IQR, QUICK_RULES, silverman_factor
 from torchitl.kernels.operations.shared_width import MAX_WIDENING
 
 _LEAST_WIDTH = {dtype.itemsize: width for dtype, width in LEAST_WIDTH.items()}
@@ -59,6 +59,14 @@ def rule_width(
     ratios = np.empty(widths.shape)
     _fill_ratios(widths, smooth, reach, ratios)
     return widths, Following(ratios, slopes)
+
+
+def held_width(rule: str, points: Array) -> Array | None:
+    """Of unweighted sets and without a gradient, or None if it is for the rule itself to find."""
+    try:
+        return rule_width(rule, [points], [None], [False])[0] if rule in QUICK_RULES else None
+    except Declined:
+        return None
 
 
 def _mixture(sets: Sequence[Array], weights: Sequence[Array | None]) -> Array:

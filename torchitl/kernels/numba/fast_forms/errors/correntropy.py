@@ -1,5 +1,7 @@
 """The correntropy loss on the CPU. `functional.correntropy` has the formula."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -9,6 +11,7 @@ from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba.arrays import Array, as_widths
 from torchitl.kernels.numba.fast_forms.errors.deficit import deficit, reach
 from torchitl.kernels.numba.fast_forms.errors.weights import sorted_with_weights, total_weight
+from torchitl.kernels.numba.measures.widths import held_width
 from torchitl.kernels.numba.simd.lane_memory import aligned_zeros
 from torchitl.kernels.operations.correntropy import WIDTH_PER_MEDIAN, Correntropy, CorrentropyOfEach
 from torchitl.kernels.operations.mee import pullback_of
@@ -29,13 +32,8 @@ def loss(arguments: Correntropy, wanted: Wanted) -> Result | None:
         whole = total_weight(masses)
         _clear_weightless(errors, masses)
 
-    if sigma is None:
-        sigmas = _default_widths(errors, masses, slopes.shape[-1] if slopes.ndim > 1 else 1)
-    elif isinstance(sigma, float) or sigma.ndim < 3:
-        sigmas = as_widths(sigma, 1)
-    elif sigma.shape[:-2] == input.shape[:-2]:
-        sigmas = as_widths(sigma, sigma.shape[:-2].numel())
-    else:
+    sigmas = _widths(sigma, slopes if slopes.ndim > 1 else slopes.reshape(-1, 1), masses)
+    if sigmas is None:
         return None
 
     losses = by_sigma = None
@@ -51,6 +49,18 @@ def loss(arguments: Correntropy, wanted: Wanted) -> Result | None:
     if losses is not None:
         return torch.from_numpy(losses.reshape(slopes.shape)), pullback
     return torch.scalar_tensor(total, dtype=input.dtype), pullback
+
+
+def _widths(sigma: Any, errors: Array, weights: Array | None) -> Array | None:
+    """(sets, 1) or (sets, d), from errors shaped (..., N, d)."""
+    if sigma is None:
+        return _default_widths(errors, weights, errors.shape[-1])
+    if type(sigma) is str:
+        return held_width(sigma, errors.reshape(-1, *errors.shape[-2:]))
+    if isinstance(sigma, float) or sigma.ndim < 3:
+        return as_widths(sigma, 1)
+    batch = sigma.shape[:-2]
+    return as_widths(sigma, batch.numel()) if batch == errors.shape[:-2] else None
 
 
 def _default_widths(errors: Array, weights: Array | None, outputs: int) -> Array:

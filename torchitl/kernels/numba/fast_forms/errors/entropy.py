@@ -10,12 +10,11 @@ from torch import Tensor
 from torchitl._core.jit import jit_reordered
 from torchitl._core.weights import LEAST_WEIGHT
 from torchitl.kernels.interface import Result, Wanted
-from torchitl.kernels.numba.arrays import Array, Declined, Job, as_array, as_widths
-from torchitl.kernels.numba.measures.widths import rule_width
+from torchitl.kernels.numba.arrays import Array, Job, as_array, as_widths
+from torchitl.kernels.numba.measures.widths import held_width
 from torchitl.kernels.numba.moments import array_moments
 from torchitl.kernels.operations.measures import LOG_2_ROOT_PI
 from torchitl.kernels.operations.mee import ErrorEntropy, pullback_of
-from torchitl.kernels.operations.rule_width import QUICK_RULES
 from torchitl.kernels.pairs import Need
 
 _NEEDS = [Need(order, rows=False, logs=False) for order in range(3)]
@@ -37,9 +36,8 @@ def loss(arguments: ErrorEntropy, wanted: Wanted) -> Result | None:
         given = as_array(weights, errors.shape, keep=False)
         if not _fill_shares(errors, given, LEAST_WEIGHT[input.dtype], shares):
             return None
-    try:
-        widths = _widths(sigma, errors, shares)
-    except Declined:
+    widths = _widths(sigma, errors, shares)
+    if widths is None:
         return None
 
     order = 2 if "sigma" in wanted else 1 if wanted else 0
@@ -52,17 +50,15 @@ def loss(arguments: ErrorEntropy, wanted: Wanted) -> Result | None:
     return torch.scalar_tensor(value, dtype=input.dtype), pullback
 
 
-def _widths(sigma: Any, errors: Array, shares: Array | None) -> Array:
+def _widths(sigma: Any, errors: Array, shares: Array | None) -> Array | None:
     """(1, 1) or (1, d). A rule sees the samples that have any weight, all alike."""
-    if type(sigma) is str and sigma in QUICK_RULES:
+    if type(sigma) is str:
         present = errors if shares is None else errors.compress(shares[0] != 0, 1)
-        return rule_width(sigma, [present], [None], [False])[0]
+        return held_width(sigma, present)
     if isinstance(sigma, Tensor):
         is_single = sigma.numel() == 1 and sigma.ndim < 3 and sigma.is_floating_point()
         sigma = sigma.item() if is_single and sigma.is_cpu else None
-    if type(sigma) is not float or not 1e-30 < sigma < 1e30:
-        raise Declined
-    return as_widths(sigma, 1)
+    return as_widths(sigma, 1) if type(sigma) is float and 1e-30 < sigma < 1e30 else None
 
 
 @jit_reordered

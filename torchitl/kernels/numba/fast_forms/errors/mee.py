@@ -8,15 +8,13 @@ import numpy as np
 import torch
 
 from torchitl._core.devices import to_numpy
-from torchitl._core.jit import jit
 from torchitl._core.threads import split, thread_count, thread_map
 from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba.arrays import Array, Job, as_widths, of_sets
 from torchitl.kernels.numba.fast_forms.errors import mee_formula as formula
-from torchitl.kernels.numba.fast_forms.errors.weights import (
-    sorted_with_weights,
-    total_weight,
-)
+from torchitl.kernels.numba.fast_forms.errors.rows import as_rows, put_rows
+from torchitl.kernels.numba.fast_forms.errors.weights import sorted_with_weights, total_weight
+from torchitl.kernels.numba.measures.widths import held_width
 from torchitl.kernels.numba.moments import array_moments
 from torchitl.kernels.numba.series.sorted_line import sorted_line_sums
 from torchitl.kernels.operations import mee
@@ -25,7 +23,6 @@ from torchitl.kernels.pairs import Need
 _LEAST_SPREAD = {4: mee.least_spread(torch.float32), 8: mee.least_spread(torch.float64)}
 _ERRORS_PER_CHUNK = 2**16  # its arrays stay in the second cache
 _NANOSECONDS_PER_ERROR = 6
-_TILE = 64  # samples
 
 
 class _Outputs(NamedTuple):
@@ -50,10 +47,13 @@ def loss(arguments: mee.MEE, wanted: Wanted) -> Result | None:
     if weights is not None:
         flat = to_numpy(weights).reshape(-1)
         masses, whole = flat.reshape(layout).transpose(1, 0, 2), total_weight(flat)
-    sigmas = sigma
-    if sigma is not None and not isinstance(sigma, float):
+    grid, sigmas = errors.reshape(layout).transpose(1, 0, 2), sigma
+    if type(sigma) is str:
+        sigmas = held_width(sigma, as_rows(grid)[..., None])
+        if sigmas is None:
+            return None
+    elif sigma is not None and not isinstance(sigma, float):
         sigmas = sigma.item() if sigma.numel() == 1 else as_widths(sigma, count)
-    grid = errors.reshape(layout).transpose(1, 0, 2)
     outputs = _Outputs(grid, masses, sigmas, np.empty(count), np.zeros(count))
 
     solve = _of_outputs if size < 2 * _ERRORS_PER_CHUNK else _in_chunks
@@ -86,7 +86,7 @@ def _of_outputs(outputs: _Outputs, whole: float, settings: mee.MEE, wanted: Want
     grid, weights, given_sigmas, losses, by_sigma = outputs
     count, least = len(grid), _LEAST_SPREAD[grid.itemsize]
     order = 2 if "sigma" in wanted else 1 if wanted else 0  # the highest moment that is needed
-    errors = _rows(grid)
+    errors = as_rows(grid)
     size = errors.shape[1]
 
     # Each output's part in the mean, and its s, m and σ.
@@ -97,7 +97,7 @@ def _of_outputs(outputs: _Outputs, whole: float, settings: mee.MEE, wanted: Want
         ordered.sort()
         formula.find_bulk(ordered, settings.width, least, bulk, sigmas)
     else:
-        shares = _rows(weights)
+        shares = as_rows(weights)
         formula.normalise(errors, shares, whole, parts)
         ordered, ordered_shares = sorted_with_weights(errors, shares)
         formula.find_weighted_bulk(ordered, ordered_shares, settings.width, least, bulk, sigmas)
@@ -121,43 +121,12 @@ def _of_outputs(outputs: _Outputs, whole: float, settings: mee.MEE, wanted: Want
         totals = _weighted_sums(zeroth, shares)
         value, _ = formula.combine(errors, shares, totals, slopes, *rest)
     if order:
-        _put_rows(slopes, grid)
+        put_rows(slopes, grid)
     elif type(settings) is mee.MEEOfEach:
         sizes = np.empty(errors.shape, grid.dtype)
         formula.deal_out(errors, shares, losses, sizes)
-        _put_rows(sizes, grid)
+        put_rows(sizes, grid)
     return value
-
-
-def _rows(grid: Array) -> Array:
-    """One contiguous row for each output."""
-    if not _is_transposed(grid):
-        return np.ascontiguousarray(grid).reshape(len(grid), -1)
-    rows = np.empty(grid.shape[:2], grid.dtype)
-    _copy_by_tiles(grid[..., 0], rows)
-    return rows
-
-
-def _put_rows(rows: Array, grid: Array) -> None:
-    if _is_transposed(grid):
-        _copy_by_tiles(rows, grid[..., 0])
-    else:
-        grid[...] = rows.reshape(grid.shape)
-
-
-def _is_transposed(grid: Array) -> bool:
-    """Whether its outputs lie side by side in memory, and it is too large for the first cache."""
-    return grid.size > _ERRORS_PER_CHUNK // 4 and len(grid) > 1 and grid.shape[2] == 1
-
-
-@jit
-def _copy_by_tiles(source: Array, target: Array) -> None:
-    count = source.shape[1]
-    for start in range(0, count, _TILE):
-        end = start + _TILE if start + _TILE < count else count
-        for k in range(len(source)):
-            for i in range(np.uint64(start), np.uint64(end)):
-                target[k, i] = source[k, i]
 
 
 def _weighted_sums(values: Array, shares: Array | None) -> Array:
