@@ -1,6 +1,7 @@
 """Matrix-based entropy and information of samples (Sánchez Giraldo, Rao and Principe)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from torchitl.functional._parzen import Parzen
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import log_mean_kernel_near_one
 from torchitl.kernels.operations.matrix_entropies import matrix_entropies
-from torchitl.kernels.operations.public import OfOneSet
+from torchitl.kernels.operations.public import OfMatrices, OfOneSet
 
 
 def matrix_entropy(x: Tensor, sigma: Sigma, *, alpha: float) -> Tensor:
@@ -42,6 +43,7 @@ def matrix_entropy(x: Tensor, sigma: Sigma, *, alpha: float) -> Tensor:
     return _entropies([one_set(x, sigma)], (1,), alpha)
 
 
+@at_once(OfMatrices)
 def matrix_joint_entropy(
     x: Tensor, y: Tensor, sigma: Sigma, *, alpha: float, sigma_y: Sigma | None = None
 ) -> Tensor:
@@ -59,6 +61,7 @@ def matrix_joint_entropy(
     return _entropies(two_variables(x, y, sigma, sigma_y), (1, 0, 0), as_alpha(alpha))
 
 
+@at_once(OfMatrices)
 def matrix_conditional_entropy(
     x: Tensor, y: Tensor, sigma: Sigma, *, alpha: float, sigma_y: Sigma | None = None
 ) -> Tensor:
@@ -76,6 +79,7 @@ def matrix_conditional_entropy(
     return _entropies(two_variables(x, y, sigma, sigma_y), (1, 0, -1), as_alpha(alpha))
 
 
+@at_once(OfMatrices)
 def matrix_mutual_information(
     x: Tensor, y: Tensor, sigma: Sigma, *, alpha: float, sigma_y: Sigma | None = None
 ) -> Tensor:
@@ -123,11 +127,28 @@ def matrix_total_correlation(
         tensor(0.6143)
     """
     check_list("variables", variables)
-    sigmas = sigma if isinstance(sigma, (list, tuple)) else [sigma] * len(variables)
+    sigmas: Any = sigma if isinstance(sigma, (list, tuple)) else [sigma] * len(variables)
     if len(sigmas) != len(variables):
         raise ValueError(f"sigma has {len(sigmas)} entries for {len(variables)} variables")
+    if len(variables) == 2 and sigmas[1] is not None:
+        return _total_correlation_of_two(
+            variables[0], variables[1], sigmas[0], sigma_y=sigmas[1], alpha=alpha
+        )
+    return _total_correlation(variables, sigmas, alpha)
+
+
+@at_once(OfMatrices)
+def _total_correlation_of_two(
+    x: Tensor, y: Tensor, sigma: Sigma, *, alpha: float, sigma_y: Sigma
+) -> Tensor:
+    return _total_correlation([x, y], [sigma, sigma_y], alpha)
+
+
+def _total_correlation(
+    variables: Sequence[Tensor], sigmas: Sequence[Sigma], alpha: float
+) -> Tensor:
     estimates = {
-        f"variables[{index}]": one_set(samples, own, name=f"variables[{index}]")  # type: ignore[arg-type]
+        f"variables[{index}]": one_set(samples, own, name=f"variables[{index}]")
         for index, (samples, own) in enumerate(zip(variables, sigmas, strict=True))
     }
     return _entropies(aligned(estimates), (-1, *[1] * len(variables)), as_alpha(alpha))

@@ -6,14 +6,17 @@ from torchitl._core.devices import can_read, widest_float
 from torchitl._core.inputs import as_alpha, as_points, batch_shape, check_flag, result_dtype
 from torchitl._core.weights import as_weights
 from torchitl.functional._alignment import kernel_alignment, largest_magnitude
+from torchitl.functional._at_once import at_once
 from torchitl.functional._joint import two_variables
 from torchitl.functional._sigma import Sigma
 from torchitl.functional.statistics import weights_of_enough
 from torchitl.kernels.operations.hsic import CKA
 from torchitl.kernels.operations.inner_products import inner_products
+from torchitl.kernels.operations.public import OfMatrices
 from torchitl.kernels.operations.spectral_entropy import check_matrix_size, spectral_entropy
 
 
+@at_once(OfMatrices)
 def cka(
     x: Tensor,
     y: Tensor,

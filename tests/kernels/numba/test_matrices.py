@@ -1,12 +1,14 @@
 """The forms that hold whole matrices, against dense float64, on sizes that no register divides."""
 
 import contextlib
+import functools
 import math
 
 import numpy as np
 import pytest
 import torch
 
+import torchitl
 from tests import dense
 from tests.contract.checks import assert_near, value_and_gradients
 from tests.paths import Path
@@ -90,6 +92,27 @@ def test_a_thin_factor_is_exact_in_float32(alpha, sigma, monkeypatch):
     expected, slopes = value_and_gradients(dense.matrix_conditional_entropy, wide | options)
     assert_near(value, expected, 1e-6)
     assert_near(gradients["x"], slopes["x"], 1e-5)
+
+
+@pytest.mark.parametrize(
+    "measure",
+    [
+        F.cka,
+        functools.partial(F.matrix_conditional_entropy, alpha=1.01),
+        lambda x, y, sigma: F.matrix_total_correlation([x, y], sigma, alpha=1),
+    ],
+)
+@pytest.mark.parametrize("sigma", ["robust_rms", "median", "silverman", torch.tensor([2.0])])
+@pytest.mark.parametrize("wanted", [["x"], ["y"], None])
+def test_a_whole_call_is_its_formula(measure, sigma, wanted):
+    x, y = torch.randn(3, 23, 3, dtype=torch.float64), torch.randn(3, 23, 2, dtype=torch.float64)
+    arguments = {"x": x, "y": y, "sigma": sigma if isinstance(sigma, str) else sigma.double()}
+    value, gradients = value_and_gradients(measure, arguments, wanted)
+    with torchitl.use_backend("torch"):
+        expected, slopes = value_and_gradients(measure, arguments, wanted)
+    assert_near(value, expected, 1e-11)
+    for name in slopes:
+        assert_near(gradients[name], slopes[name], 1e-9)
 
 
 def test_forces_that_cancel_leave_no_gradient():

@@ -11,7 +11,11 @@ from torchitl.kernels.numba.fast_forms.pairwise_forces import pairwise_forces
 from torchitl.kernels.numba.fast_forms.pull import pull
 from torchitl.kernels.numba.fast_forms.rms_width import rms_width
 from torchitl.kernels.numba.fast_forms.slopes import field_slope, mmd_slope, total_slope
-from torchitl.kernels.numba.fast_forms.spectral_entropy import matrix_entropies, spectral_entropy
+from torchitl.kernels.numba.fast_forms.spectral_entropy import (
+    matrix_entropies,
+    of_two_matrices,
+    spectral_entropy,
+)
 from torchitl.kernels.numba.measures import forms
 from torchitl.kernels.numba.moments import moments
 from torchitl.kernels.operations import public
@@ -49,6 +53,7 @@ BACKEND = Backend(
         public.OfPartners: forms.of_partners,
         public.OfTwoVariables: forms.of_two_variables,
         public.OfConditionals: forms.of_conditionals,
+        public.OfMatrices: of_two_matrices,
         public.OfGroups: forms.of_groups,
         RuleWidth: forms.of_rule,
         QuadraticEntropy: forms.as_public(forms.of_one_set, public.OfOneSet, "quadratic_entropy"),

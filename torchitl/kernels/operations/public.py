@@ -122,6 +122,30 @@ class OfTwoVariables(NamedTuple):
         return _per_set(self.x, self.y)
 
 
+class OfMatrices(NamedTuple):
+    x: Tensor
+    y: Tensor
+    sigma: AnyWidth | None = None
+    sigma_y: AnyWidth | None = None
+    weights: Tensor | None = None
+    unbiased: bool = False
+    alpha: float = 1
+    name: str = ""
+
+    def is_plain(self) -> bool:
+        x, y, sigma, sigma_y, weights, unbiased, alpha, _ = self
+        return (
+            _is_set(x, sigma, weights)
+            and _goes_with(y, x, sigma if sigma_y is None else sigma_y)
+            and type(unbiased) is bool
+            and _is_order(alpha)
+            and alpha < 2  # whole orders need no eigenvalues
+        )
+
+    def empty_result(self) -> Tensor:
+        return _per_set(self.x, self.y)
+
+
 class OfConditionals(NamedTuple):
     x: Tensor
     y: Tensor

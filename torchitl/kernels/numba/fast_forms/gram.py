@@ -8,17 +8,19 @@ import torch
 from torch import Tensor
 
 from torchitl._core.devices import numpy_view
+from torchitl._core.inputs import result_dtype
 from torchitl._core.jit import jit, jit_helper
 from torchitl.kernels.interface import Result, Wanted
-from torchitl.kernels.numba.arrays import Array, as_array, as_widths
+from torchitl.kernels.numba.arrays import Array, Declined, as_array, as_widths
 from torchitl.kernels.numba.matrices.kernels import gaussian, linear
-from torchitl.kernels.numba.matrices.measure import of_matrices
+from torchitl.kernels.numba.matrices.measure import of_matrices, size_of
 from torchitl.kernels.numba.matrices.padded import LANES, inner_products, symmetrise, zeros
 from torchitl.kernels.numba.simd.lane_math import fma, full_row, row_sum
 from torchitl.kernels.numba.simd.lane_memory import aligned_zeros, load_row, store
 from torchitl.kernels.operations.gram import MAX_NORM_FOR_PRODUCT, Gram
 from torchitl.kernels.operations.hsic import CKA, LEAST_HSIC
 from torchitl.kernels.operations.inner_products import InnerProducts, pullback_to
+from torchitl.kernels.operations.public import OfMatrices
 
 # Kernel sums keep no matrix. They take over at this many pairs for each dimension, and in all.
 _MAX_PAIRS_PER_DIMENSION, _MAX_PAIRS = 2**17, 2**23
@@ -31,8 +33,9 @@ def gram(arguments: Gram, wanted: Wanted) -> Result | None:
         return None
     points, count = as_array(x, (-1, *x.shape[-2:]), keep=False), x.shape[-2]
     sets, kind = len(points), points.dtype
-    grams = gaussian(points, as_widths(sigma, sets), 2, MAX_NORM_FOR_PRODUCT[result])
-    if grams is None:
+    try:
+        grams = gaussian(points, as_widths(sigma, sets), 2, MAX_NORM_FOR_PRODUCT[result])
+    except Declined:
         return None
 
     def pullback(grad: Tensor) -> dict[str, Tensor]:
@@ -63,33 +66,31 @@ def linear_gram(arguments: InnerProducts, wanted: Wanted) -> Result | None:
     return torch.from_numpy(matrix.reshape(*rows.shape[:-1], count)), pullback_to(rows)
 
 
-def cka(arguments: CKA, wanted: Wanted) -> Result | None:
+def cka(arguments: CKA | OfMatrices, wanted: Wanted) -> Result | None:
     """It declines many samples, and weights that are learned or come with another option."""
-    x, y, sigma, _, weights, unbiased = arguments
-    count, m, n = *x.shape[-2:], y.shape[-1]
-    if not x.numel() or count**2 > min(_MAX_PAIRS, _MAX_PAIRS_PER_DIMENSION * max(m, n)):
+    x, y, sigma, _, weights, unbiased = arguments[:6]
+    (count, m), n, dtype = size_of(x), size_of(y)[1], result_dtype(x, y)
+    if not 3 * unbiased < count <= math.sqrt(min(_MAX_PAIRS, _MAX_PAIRS_PER_DIMENSION * max(m, n))):
         return None
     if weights is not None and (unbiased or sigma is None or "weights" in wanted):
         return None
-    shares = np.ones((math.prod(x.shape[:-2]), count))
-    if weights is not None:
-        shares[:] = numpy_view(weights).reshape(-1, count)
 
-    def measure(kernels: list[Array], needs: list[bool], sets: slice) -> tuple[Array, list[Array]]:
+    def measure(
+        kernels: list[Array], needs: list[bool], shares: Array | None
+    ) -> tuple[Array, list[Array]]:
         values = np.empty(len(kernels[0]))
-        slopes = [zeros(len(values) * need, count, count) for need in needs]
-        _align(*kernels, shares[sets], unbiased, LEAST_HSIC[torch.float64], values, *slopes)
+        slopes = [zeros(len(values), count, count) if need else kernels[0][:0] for need in needs]
+        shares = np.ones((len(values), count)) if shares is None else shares.astype(np.float64)
+        _align(*kernels, shares, unbiased, LEAST_HSIC[torch.float64], values, *slopes)
         return values, slopes
 
     if sigma is not None:
-        kernel = functools.partial(gaussian, spread=4, max_norm=MAX_NORM_FOR_PRODUCT[x.dtype])
-        return of_matrices(
-            arguments, wanted, {"x": "sigma", "y": "sigma_y"}, kernel, measure, x.dtype
-        )
+        kernel = functools.partial(gaussian, spread=4, max_norm=MAX_NORM_FOR_PRODUCT[dtype])
+        return of_matrices(arguments, wanted, kernel, measure, dtype)
     # Squares of float64 may leave the range. With many samples, the d x d matrices are the smaller.
-    if x.dtype == torch.float64 or count > max(256, m + n):
+    if dtype == torch.float64 or count > max(256, m + n):
         return None
-    return of_matrices(arguments, wanted, {"x": None, "y": None}, linear, measure, x.dtype)
+    return of_matrices(arguments, wanted, linear, measure, dtype)
 
 
 @jit

@@ -7,78 +7,94 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchitl._core.inputs import result_dtype
 from torchitl._core.jit import jit
 from torchitl.kernels.interface import Result, Wanted
-from torchitl.kernels.numba.arrays import Array
+from torchitl.kernels.numba.arrays import Array, Declined
+from torchitl.kernels.numba.fast_forms.gram import cka
 from torchitl.kernels.numba.matrices import low_rank
 from torchitl.kernels.numba.matrices.kernels import gaussian, given
-from torchitl.kernels.numba.matrices.measure import of_matrices
+from torchitl.kernels.numba.matrices.measure import of_matrices, size_of
 from torchitl.kernels.numba.matrices.padded import zeros
 from torchitl.kernels.numba.matrices.resolvents import fill_entropies
 from torchitl.kernels.numba.matrices.tridiagonal import Tridiagonal
 from torchitl.kernels.operations.gram import MAX_NORM_FOR_PRODUCT
 from torchitl.kernels.operations.matrix_entropies import MatrixEntropies
-from torchitl.kernels.operations.spectral_entropy import SpectralEntropy, from_eigenvectors
+from torchitl.kernels.operations.public import OfMatrices
+from torchitl.kernels.operations.spectral_entropy import (
+    MAX_MATRIX_ELEMENTS,
+    SpectralEntropy,
+    from_eigenvectors,
+)
 from torchitl.kernels.spectrum import rounding_of
 
 _EPS = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.float64)}
+_SIGNS = {
+    "matrix_joint_entropy": (1, 0, 0),
+    "matrix_conditional_entropy": (1, 0, -1),
+    "matrix_mutual_information": (-1, 1, 1),
+    "_total_correlation_of_two": (-1, 1, 1),
+}
+
+
+def of_two_matrices(call: OfMatrices, wanted: Wanted) -> Result | None:
+    """See `operations.public`."""
+    if call.name == "cka":
+        return cka(call, wanted)
+    x, y, signs = call.x, call.y, _SIGNS[call.name]
+    if math.prod(x.shape[:-2]) * size_of(x)[0] ** 2 > MAX_MATRIX_ELEMENTS:
+        return None
+    widths: Any = call.sigma, call.sigma_y  # `of_matrices` takes a rule's name too
+    arguments = MatrixEntropies(
+        x, y, widths[0], widths[1], signs, float(call.alpha), result_dtype(x, y)
+    )
+    return matrix_entropies(arguments, wanted)
 
 
 def spectral_entropy(arguments: SpectralEntropy, wanted: Wanted) -> Result | None:
-    """It declines a matrix that is not finite, or not positive semi-definite."""
+    """It declines as `matrix_entropies` does."""
     matrix, alpha, entries = arguments
-
-    def measure(
-        stacks: list[Array], needs: list[bool], _: slice
-    ) -> tuple[Array, list[Array]] | None:
-        found = _entropies(stacks[0], matrix.shape[-1], alpha, entries, 1, needs[0])
-        return found and (found[0], [found[1]])
-
-    return of_matrices(arguments, wanted, {"matrix": None}, given, measure, matrix.dtype)
+    alone = MatrixEntropies(matrix, None, None, None, (1,), alpha, matrix.dtype)
+    found: Any = matrix_entropies(alone, ["x"] * len(wanted), entries)
+    return found and (found[0], lambda grad: {"matrix": found[1](grad)["x"]})
 
 
-def matrix_entropies(arguments: MatrixEntropies, wanted: Wanted) -> Result | None:
-    """It declines as `spectral_entropy` does."""
+def matrix_entropies(
+    arguments: MatrixEntropies, wanted: Wanted, entries: torch.dtype | None = None
+) -> Result | None:
+    """It declines a matrix that is not finite, or not positive semi-definite."""
     x, y, sigma, _, signs, alpha, result = arguments
-    count, names = x.shape[-2], {"x": "sigma"} if y is None else {"x": "sigma", "y": "sigma_y"}
-    entries = x.dtype if sigma is None else torch.float64
+    count, entries = size_of(x)[0], entries or (x.dtype if sigma is None else torch.float64)
     may_cut = sigma is not None and result == torch.float32 and alpha >= 1
     solve = _of_low_rank if may_cut and count >= low_rank.MIN_COUNT else _entropies
 
-    def measure(
-        stacks: list[Array], needs: list[bool], _: slice
-    ) -> tuple[Array, list[Array]] | None:
+    def measure(stacks: list[Array], needs: list[bool], _: object) -> tuple[Array, list[Array]]:
         joint = stacks[0] if y is None else stacks[0] * stacks[1]
-        found = solve(joint, count, alpha, entries, signs[0], any(needs))
-        if found is None:
-            return None
-        values, slopes = found[0], [found[1]] * len(stacks)
+        values, by_joint = solve(joint, count, alpha, entries, signs[0], any(needs))
+        slopes = [by_joint] * len(stacks)
         for own, sign in enumerate(signs[1:]):
             if needs[own]:
-                slopes[own] = slopes[own] * stacks[1 - own]
+                slopes[own] = by_joint * stacks[1 - own]
             if sign:
-                found = solve(stacks[own], count, alpha, entries, sign, needs[own])
-                if found is None:
-                    return None
-                values += found[0]
+                terms, by_own = solve(stacks[own], count, alpha, entries, sign, needs[own])
+                values += terms
                 if needs[own]:
-                    slopes[own] += found[1]
+                    slopes[own] += by_own
         return values, slopes
 
-    if sigma is None:
-        return of_matrices(arguments, wanted, dict.fromkeys(names), given, measure, result)
     kernel = functools.partial(gaussian, spread=2, max_norm=MAX_NORM_FOR_PRODUCT[result])
-    return of_matrices(arguments, wanted, names, kernel, measure, result)
+    return of_matrices(arguments, wanted, given if sigma is None else kernel, measure, result)
 
 
 def _entropies(
     stack: Array, count: int, alpha: float, entries: torch.dtype, sign: int, gradient: bool
-) -> tuple[Array, Array] | None:
+) -> tuple[Array, Array]:
     """Times the sign, with their gradients if those are wanted."""
     reduced = Tridiagonal.of(stack, count, _EPS.get(entries, _EPS[torch.float32]))
-    if reduced is None:
-        return None
-    values, slopes = np.empty(len(stack)), zeros(len(stack) * gradient, count, count)
+    values, slopes = (
+        np.empty(len(stack)),
+        zeros(len(stack), count, count) if gradient else stack[:0],
+    )
     rounding, factors = rounding_of(entries, torch.float64, count), sign / reduced.traces
     bands, norms = reduced.bands, reduced.norms
     # Resolvents blur the eigenvalues that are rounding, of which half precision has too many.
@@ -87,7 +103,7 @@ def _entropies(
         (smooth and fill_entropies(bands, norms, rounding[0], alpha - 1, factors, values, slopes))
         or _by_eigenvalues(bands, norms, rounding, alpha, factors, values, slopes)
     ):
-        return None
+        raise Declined
     if gradient:
         reduced.turn_back(slopes)
     return values if sign > 0 else 0 - values, slopes
@@ -95,7 +111,7 @@ def _entropies(
 
 def _of_low_rank(
     stack: Array, count: int, alpha: float, entries: torch.dtype, sign: int, gradient: bool
-) -> tuple[Array, Array] | None:
+) -> tuple[Array, Array]:
     """As `_entropies`, but for the gradient by the diagonal, which is constant."""
     factor = low_rank.thin_factor(stack[0, :count, :count]) if len(stack) == 1 else None
     if factor is None:
@@ -105,7 +121,7 @@ def _of_low_rank(
     small = zeros(1, rank + 1, rank + 1)  # its last direction stands for the null space
     small[0, :rank, :rank] = (triangle @ triangle.T).numpy()
     found = _entropies(small, rank + 1, alpha, entries, sign, gradient)
-    if found is None or not gradient:
+    if not gradient:
         return found
     within, slopes = torch.from_numpy(found[1][0]), zeros(1, count, count)
     within.diagonal().sub_(within[rank, rank].item())

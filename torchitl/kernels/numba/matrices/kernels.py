@@ -1,13 +1,16 @@
-"""The Gram matrices of a stack of sets, each with the way from its gradient back to its set."""
+"""The Gram matrices of a stack of sets, each with the way from its gradient back to its set.
+
+All decline what is not finite.
+"""
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchitl._core.jit import jit, jit_reordered
-from torchitl.kernels.numba.arrays import Array
+from torchitl.kernels.numba.arrays import Array, Declined
 from torchitl.kernels.numba.direct.strips import LOG2_E
 from torchitl.kernels.numba.matrices.padded import (
     LANES,
@@ -27,15 +30,15 @@ class Grams(NamedTuple):
     entries: Array  # padded
     # From the symmetric gradient by the entries, which it may overwrite, it fills the gradient by
     # the set, and returns that by a width per coordinate.
-    pullback: Callable[[Array, Array], Array | None]
+    pullback: Callable[[Array, Array], Any]
 
 
-def given(matrices: Array) -> Grams | None:
-    """The symmetric part, at a scale at which products stay in range. None if it has no scale."""
+def given(matrices: Array, _: Array) -> Grams:
+    """The symmetric part, at a scale at which products stay in range."""
     sets, count, _ = matrices.shape
     largest = matrices.diagonal(0, 1, 2).max(1)[:, None, None].astype(np.float64)
     if not 0 < largest.min() <= largest.max() < math.inf:
-        return None
+        raise Declined
     entries = zeros(sets, count, count)
     np.multiply(matrices, 0.5 / largest, out=entries[:, :count, :count])
     symmetrise(entries)
@@ -46,12 +49,12 @@ def given(matrices: Array) -> Grams | None:
     return Grams(entries, pullback)
 
 
-def linear(points: Array) -> Grams | None:
-    """Of centred points, with a mean diagonal of 1. None unless all are finite."""
+def linear(points: Array, _: Array) -> Grams:
+    """Of centred points, with a mean diagonal of 1."""
     sets, count, dimensions = points.shape
     z, norms = zeros(sets, count, dimensions), np.empty((sets, count))
     if not _centre(points, np.ones((sets, dimensions)), z, norms) < math.inf:
-        return None
+        raise Declined
     size = norms.sum(1, keepdims=True) / count
     size[size == 0] = 1
     entries = inner_products(z, count, dimensions)
@@ -63,8 +66,8 @@ def linear(points: Array) -> Grams | None:
     return Grams(entries, pullback)
 
 
-def gaussian(points: Array, widths: Array, spread: int, max_norm: float) -> Grams | None:
-    """`exp(-|x_i - x_j|² / spread σ²)`. None unless every distance is finite."""
+def gaussian(points: Array, widths: Array, spread: int, max_norm: float) -> Grams:
+    """`exp(-|x_i - x_j|² / spread σ²)`."""
     sets, count, dimensions = points.shape
     scales = np.divide(1, widths, out=np.empty((sets, dimensions)))
     if dimensions >= _MIN_DIMENSIONS_FOR_PRODUCT:
@@ -75,7 +78,7 @@ def gaussian(points: Array, widths: Array, spread: int, max_norm: float) -> Gram
     columns[:, :dimensions, :count] = points.mT
     in_parts(_fill_products, 2 * points.size * count, columns, scales, count, kernel)
     if not _exponentiate(kernel, np.zeros((sets, count)), -LOG2_E / spread):
-        return None
+        raise Declined
     symmetrise(kernel)
 
     def pullback(slopes: Array, gradient: Array) -> Array:

@@ -1,78 +1,96 @@
 """A fast form from a function of Gram matrices, a few sets at a time."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchitl._core.inputs import result_dtype
 from torchitl._core.threads import split, thread_count, thread_map
 from torchitl.kernels.interface import Result, Wanted
-from torchitl.kernels.numba.arrays import Array, as_array, as_widths
+from torchitl.kernels.numba.arrays import Array, Declined
 from torchitl.kernels.numba.matrices.kernels import Grams
+from torchitl.kernels.numba.measures.space import Space
 
-# From each variable's padded matrices, whether it takes a gradient, and which sets these are,
-# to the values and the symmetric gradients by the matrices. None declines.
-Measure = Callable[[list[Array], list[bool], slice], tuple[Array, Sequence[Array]] | None]
+# From each variable's padded matrices, whether it takes a gradient, and the samples' weights, to
+# the values and the symmetric gradients by the matrices.
+Measure = Callable[[list[Array], list[bool], Array | None], tuple[Array, Sequence[Array]]]
 
 _ENTRIES_IN_CACHE = 2**15
 
 
+def size_of(samples: Tensor) -> tuple[int, ...]:
+    """N and d."""
+    return samples.shape[-2:] if samples.ndim > 1 else (len(samples), 1)
+
+
 def of_matrices(
-    arguments: Any,
+    call: Any,
     wanted: Wanted,
-    variables: Mapping[str, str | None],
-    grams_of: Callable[..., Grams | None],
+    grams_of: Callable[[Array, Array], Grams],
     measure: Measure,
     dtype: torch.dtype,
 ) -> Result | None:
-    """`variables` names the arguments that `grams_of` takes: each set, and its width if any."""
-    shape = arguments[0].shape
-    sets, count = math.prod(shape[:-2]), shape[-2]
-    if not sets:
+    """Of `call.x` and any `call.y`. `grams_of` takes sets and widths."""
+    if not call.x.numel():
         return None
-    inputs: list[tuple[Array, ...]] = []
-    needs, gradients = [], {}
-    for name, width in variables.items():
-        points = as_array(getattr(arguments, name), (sets, count, -1), keep=False)
-        inputs.append((points, as_widths(getattr(arguments, width), sets)) if width else (points,))
-        needs.append(name in wanted or width in wanted)
-        if needs[-1]:
-            gradients[name] = np.empty_like(points)
-        if width and width in wanted:
-            gradients[width] = np.empty(inputs[-1][1].shape, points.dtype)
-    values = np.empty(sets, np.float64 if dtype == torch.float64 else np.float32)
+    call = call._replace(sigma=1.0) if call.sigma is None else call
+    names = {"x": "sigma"}
+    if call.y is not None:
+        names["y"] = "sigma" if call.sigma_y is None else "sigma_y"
+    weights = ("weights",) if hasattr(call, "weights") else ()
+    working = result_dtype(call.x, call.x if call.y is None else call.y)
+    try:
+        spaces = [Space(call, (x,), weights, sigma, wanted, working) for x, sigma in names.items()]
+        values = _measured(spaces, grams_of, measure)
+    except Declined:
+        return None
+    gradients: dict[str, Array] = {}
+    for space in spaces if wanted else ():
+        space.add_gradients(None, gradients)
+    shapes = {name: getattr(call, name).shape for name in gradients}
 
-    def fill(which: slice) -> bool:
+    def pullback(grad: Tensor) -> dict[str, Tensor]:
+        factors, found = grad.reshape(-1, 1) if grad.ndim else grad, {}
+        for name, shape in shapes.items():
+            each = torch.from_numpy(gradients[name].reshape(len(values), -1)).mul_(factors)
+            # A width that the sets share gets their sum.
+            found[name] = (each if each.numel() == shape.numel() else each.sum(0)).view(shape)
+        return found
+
+    kind = np.float64 if dtype == torch.float64 else np.float32
+    return torch.from_numpy(values.astype(kind).reshape(call.x.shape[:-2])), pullback
+
+
+def _measured(
+    spaces: list[Space], grams_of: Callable[[Array, Array], Grams], measure: Measure
+) -> Array:
+    """Return the values, and leave the gradients in the spaces."""
+    (sets, count, _), weights = spaces[0].points[0].shape, spaces[0].weights[0]
+    values, needs = np.empty(sets), [space.moves[0] or space.varies for space in spaces]
+    for space, need in zip(spaces, needs, strict=True):
+        space.widens = space.varies  # a pullback has the gradient by each coordinate's width
+        space.by_points = [np.empty_like(space.points[0]) if need else None]
+
+    def fill(which: slice) -> None:
         step = max(1, _ENTRIES_IN_CACHE // count**2)
         for start in range(which.start, which.stop, step):
             chunk = slice(start, min(start + step, which.stop))
-            grams: list[Any] = [grams_of(*[each[chunk] for each in own]) for own in inputs]
-            found = all(grams) and measure([each.entries for each in grams], needs, chunk)
-            if not found:
-                return False
-            values[chunk] = found[0]
-            for (name, width), own, slopes in zip(variables.items(), grams, found[1], strict=True):
-                if name in gradients:
-                    by_widths = own.pullback(slopes, gradients[name][chunk])
-                if width in gradients:
-                    one = gradients[width].shape[1] == 1
-                    gradients[width][chunk] = by_widths.sum(1, keepdims=True) if one else by_widths
-        return True
+            grams = [grams_of(space.points[0][chunk], space.sigma[chunk]) for space in spaces]
+            own_weights = None if weights is None else weights[chunk]
+            values[chunk], slopes = measure([each.entries for each in grams], needs, own_weights)
+            for index, space in enumerate(spaces):
+                if needs[index]:
+                    by_widths = grams[index].pullback(slopes[index], space.by_points[0][chunk])
+                if space.varies:
+                    is_one = space.sigma.shape[1] == 1
+                    space.by_sigma[chunk] = by_widths.sum(1, keepdims=True) if is_one else by_widths
 
     parts = min(sets, thread_count(sets * count**2 * 4))
-    if not (fill(slice(0, sets)) if parts == 1 else all(thread_map(fill, split(sets, parts)))):
-        return None
-
-    def pullback(grad: Tensor) -> dict[str, Tensor]:
-        factors = grad[..., None, None] if grad.ndim else grad
-        return {
-            name: torch.from_numpy(gradients[name].reshape(getattr(arguments, name).shape)).mul_(
-                factors
-            )
-            for name in wanted
-        }
-
-    return torch.from_numpy(values.reshape(shape[:-2])), pullback
+    if parts == 1:
+        fill(slice(0, sets))
+    else:
+        thread_map(fill, split(sets, parts))
+    return values

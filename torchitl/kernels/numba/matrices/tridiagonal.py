@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchitl._core.jit import jit, jit_helper
-from torchitl.kernels.numba.arrays import Array
+from torchitl.kernels.numba.arrays import Array, Declined
 from torchitl.kernels.numba.matrices.padded import (
     LANES,
     NOT_SUBNORMAL,
@@ -47,8 +47,8 @@ class Tridiagonal(NamedTuple):
     starts: Array  # (B, N): the first index that each reflection touches, and 0 after the last
 
     @classmethod
-    def of(cls, stack: Array, count: int, rounding: float) -> "Tridiagonal | None":
-        """`rounding` is the entries' relative error. None unless all are finite."""
+    def of(cls, stack: Array, count: int, rounding: float) -> "Tridiagonal":
+        """`rounding` is the entries' relative error. It declines any that is not finite."""
         sets = len(stack)
         found = cls(
             np.zeros((sets, 2, count)),
@@ -57,7 +57,9 @@ class Tridiagonal(NamedTuple):
             zeros(sets, count, count),
             np.zeros((sets, count), np.intp),
         )
-        return found if _reduce(stack, rounding, *found) else None
+        if not _reduce(stack, rounding, *found):
+            raise Declined
+        return found
 
     def turn_back(self, upper: Array) -> None:
         """Replace each upper triangle U with `Q (U + Uᵀ) Qᵀ`."""
