@@ -244,6 +244,18 @@ def test_correntropy_is_its_formula_under_any_width(dtype, shape, form, scale, r
             assert_near(gradients[name], slopes[name], tolerance)
 
 
+@pytest.mark.parametrize("sigma", ["silverman", "median", "cross_validation", torch.ones(2)])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_exports_for_any_number_of_samples(sigma, weighted):
+    example, other = (tuple(torch.rand(n, 2) for _ in range(2 + weighted)) for n in (9, 70))
+    loss, shapes = torchitl.MEELoss(sigma), [{0: torch.export.Dim("n", min=4)}] * len(example)
+    graph = torch.export.export(loss, example, dynamic_shapes=shapes).module()
+    input = other[0].requires_grad_()
+    found, expected = graph(*other), loss(*other)
+    assert_near(found, expected, 1e-6)
+    assert_near(*(torch.autograd.grad(each, input)[0] for each in (found, expected)), 1e-5)
+
+
 def test_correntropy_gives_a_far_error_no_pull_at_all():
     for dtype in (torch.float32, torch.float64):
         input = torch.zeros(300, dtype=dtype, requires_grad=True)

@@ -39,6 +39,7 @@ def test_compiled_code_stays_within_its_arrays():
             value = F.cs_divergence(x, y, sigma, weights_y=weights)
             value += F.parzen_log_density(y, sigma, at=x.detach(), weights=weights).mean()
             value += F.cs_mutual_information(x, x[..., :1], sigma)
+            value = value + F.mee_loss(x, 0 * x, sigma) + F.correntropy_loss(x, 0 * x, sigma)
             value.sum().backward()
         x = torch.randn(201, 451, requires_grad=True)
         entropy = F.quadratic_entropy(x, 11.0)

@@ -23,22 +23,20 @@ from torchitl.kernels.numba.simd.lane_memory import (
     add_row,
     aligned_zeros,
     evaluate_polynomials,
+    load_half_row,
     load_row,
-    store,
 )
 from torchitl.kernels.numba.simd.lanes import FLOAT64_LANES
 from torchitl.kernels.operations.sums import NEAR_ONE
 from torchitl.kernels.quadrature import COARSE
 
 _WINDOW, _SPACING, _NORMALISER = COARSE.window, COARSE.spacing, COARSE.normaliser
-# (grid, moment, power, node) and (grid, node, power), in whole rows.
 _PROFILES = np.array([window_profile(COARSE, shift)[0] for shift in (0.0, 0.5)])
 _TERMS = _PROFILES.shape[2]  # 8, which the inner loops write out
-_GATHERING = np.zeros((2, _WINDOW, max(_TERMS, FLOAT64_LANES)))
-_GATHERING[..., :_TERMS] = _NORMALISER * _PROFILES[:, 1].mT
-# Unlike NumPy's, torch's memory starts on a cache line.
-_PROFILES, _GATHERING = (
-    torch.tensor(each, device="cpu").numpy() for each in (_PROFILES, _GATHERING)
+# (grid, moment, power, node) and (grid, node, power). torch's memory starts on a cache line.
+_SPREADING, _GATHERING = (
+    torch.tensor(each.copy(), device="cpu").numpy()
+    for each in (_PROFILES[:, ::2], _NORMALISER * _PROFILES[:, 1].mT)
 )
 
 _ONE_GRID_UP_TO = math.exp(NEAR_ONE)  # of the mean kernel
@@ -59,7 +57,7 @@ def sorted_line_sums(
     A set that is not finite gets NaN.
     """
     totals, runs = np.empty(len(points)), np.empty(points.shape[1] + 1, np.uint32)
-    _sum_sets(points, ordered, weights, sigmas, _PROFILES, _GATHERING, runs, totals, first, second)
+    _sum_sets(points, ordered, weights, sigmas, _SPREADING, _GATHERING, runs, totals, first, second)
     return totals
 
 
@@ -69,7 +67,7 @@ def _sum_sets(
     ordered: Array,
     weights: Array | None,
     sigmas: Array,
-    profiles: Array,
+    spreading: Array,
     gathering: Array,
     runs: Array,
     totals: Array,
@@ -93,7 +91,7 @@ def _sum_sets(
             step = gaps[run] - gaps[run - (run > 0)]
             nodes[run] = last = last + np.int64(step if step < _WINDOW else _WINDOW)
 
-        polynomials = aligned_zeros((count * (first.shape[1] > 0), gathering.shape[2]), totals)
+        polynomials = aligned_zeros((count * (first.shape[1] > 0), _TERMS), points)
         squares, products, grids = 0.0, 0.0, 0
         while grids == 0 or (grids == 1 and _NORMALISER * squares > most_for_one_grid):
             # The second row, if any, is spread with the second moment's factor.
@@ -104,13 +102,13 @@ def _sum_sets(
                     for node in range(0, _WINDOW, FLOAT64_LANES):
                         total = full_row(grid, 0)
                         for term in range(_TERMS):
-                            profile = load_row(profiles, (grids, 2 * k, term, node))
+                            profile = load_row(spreading, (grids, k, term, node))
                             total = fma(profile, powers[term], total)
                         add_row(grid, (k, nodes[run] + node), total)
             for node in range(grid.shape[1]):
                 squares += grid[0, node] * grid[0, node]
                 products += grid[0, node] * grid[len(grid) - 1, node]
-            _add_polynomials(grid[0], nodes, gathering[grids], grids / 2, polynomials)
+            _add_polynomials(grid[0], nodes, gathering[grids], polynomials)
             grids += 1
         totals[s] = _NORMALISER * squares / grids
         if len(second):
@@ -118,7 +116,9 @@ def _sum_sets(
 
         if first.shape[1]:
             middle = np.floor(row[len(row) // 2] * rate)
-            _gather(points[s], rate, gaps, middle, index, slots, places, polynomials, first[s])
+            _gather(
+                points[s], rate, gaps, middle, index, slots, places, polynomials, grids, first[s]
+            )
 
 
 @jit_helper
@@ -167,18 +167,15 @@ def _place(position: float, gap: float) -> float:
 
 
 @jit_helper
-def _add_polynomials(
-    grid: Array, nodes: Array, gathering: Array, kept: float, polynomials: Array
-) -> None:
-    """Of the first moment in each run's gap, (run, power). The earlier ones keep a share."""
+def _add_polynomials(grid: Array, nodes: Array, gathering: Array, polynomials: Array) -> None:
+    """Of the first moment in each run's gap, (run, power)."""
     for run in range(len(polynomials)):
-        for term in range(0, _TERMS, FLOAT64_LANES):
-            total = full_row(grid, 0)
-            for node in range(_WINDOW):
+        for term in range(0, _TERMS, FLOAT64_LANES // 2):
+            total = load_half_row(gathering, (0, term)) * grid[nodes[run]]
+            for node in range(1, _WINDOW):
                 value = grid[np.uint64(nodes[run] + node)]
-                total = fma(load_row(gathering, (node, term)), value, total)
-            earlier = load_row(polynomials, (run, term))
-            store(polynomials, (run, term), fma(earlier - total, kept, total))
+                total = fma(load_half_row(gathering, (node, term)), value, total)
+            add_row(polynomials, (run, term), total)
 
 
 @jit_helper
@@ -191,14 +188,12 @@ def _gather(
     slots: Array,
     places: Array,
     polynomials: Array,
+    grids: int,
     first: Array,
 ) -> None:
     """Write the points' first moments. `index`, `slots` and `places` are space to work in."""
-    table = aligned_zeros((len(gaps), SQUARE), points)
     for run in range(len(gaps)):
         index[_slot(gaps[run], middle)] = run
-        for term in range(_TERMS):
-            table[run, term] = polynomials[run, term]
     for start in range(0, len(points), _BLOCK):
         block, results = points[start : start + _BLOCK], first[start : start + _BLOCK]
         for i in range(len(block)):  # a loop of its own, as the next cannot be vectorised
@@ -210,9 +205,9 @@ def _gather(
         for i in range(len(block), len(block) + -len(block) % SQUARE):
             slots[i], places[i] = 0, 0
         for i in range(0, len(block), SQUARE):
-            evaluate_polynomials(table, slots, places, (i,))
+            evaluate_polynomials(polynomials, slots, places, (i,))
         for i in range(len(block)):
-            results[i] = places[i]
+            results[i] = places[i] * np.float32(1 / grids)
 
 
 @jit_helper

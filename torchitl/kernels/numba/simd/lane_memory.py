@@ -7,16 +7,16 @@ from numba import types
 from numba.extending import intrinsic
 
 from torchitl._core.private import cgutils, populate_array
-from torchitl.kernels.numba.simd.lanes import ROWS, Emitter, Lanes, typed
+from torchitl.kernels.numba.simd.lanes import ROW_BYTES, ROWS, Emitter, Lanes, typed
 
 SQUARE = 8
 _CACHE_LINE = 64
 
 
-def _define_load(rows: int) -> Any:
+def _define_load(rows: int, row_bytes: int = ROW_BYTES) -> Any:
     @intrinsic
     def load(_: Any, array: Any, index: Any) -> Any:
-        lanes = Lanes(array.dtype, rows)
+        lanes = Lanes(array.dtype, rows, row_bytes)
 
         def emit(code: Emitter, array: Any, index: Any) -> list[Any]:
             first, steps = code.address(array, index), range(0, rows * lanes.count, lanes.count)
@@ -29,6 +29,7 @@ def _define_load(rows: int) -> Any:
 
 # (array, index): consecutive numbers from that index on.
 load_row, load_block = _define_load(1), _define_load(ROWS)
+load_half_row = _define_load(1, ROW_BYTES // 2)  # it does not mix with whole rows
 
 
 @intrinsic
@@ -71,7 +72,7 @@ def add_column_products(_: Any, array: Any, index: Any, left: Any, right: Any) -
 
 @intrinsic
 def add_row(_: Any, array: Any, index: Any, row: Any) -> Any:
-    """Add one row to the array, which may be of a higher precision."""
+    """Add one row to the array, which may be of another precision."""
 
     def emit(code: Emitter, array: Any, index: Any, row: Any) -> None:
         code.accumulate(code.address(array, index), code.rows(*row)[0])

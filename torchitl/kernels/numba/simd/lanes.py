@@ -37,10 +37,10 @@ FLOAT64_LANES = lane_count(np.dtype(np.float64))
 
 
 class Lanes(types.Type):
-    def __init__(self, dtype: Any, rows: int) -> None:
+    def __init__(self, dtype: Any, rows: int, row_bytes: int = ROW_BYTES) -> None:
         self.dtype, self.rows = dtype, rows
-        self.count = 8 * ROW_BYTES // dtype.bitwidth
-        super().__init__(f"Lanes({dtype}, {rows})")
+        self.count = 8 * row_bytes // dtype.bitwidth
+        super().__init__(f"Lanes({dtype}, {rows}, {self.count})")
 
 
 @register_model(Lanes)
