@@ -57,7 +57,7 @@ def test_threads_and_chunks_of_a_batch(shape, threads):
         assert_as_dense("pairwise_forces", {"x": x[..., :3], "sigma": sigma[:3]})
 
 
-@pytest.mark.parametrize("shape", [(2, 19, 531), (531, 19), (1, 1), (3, 9, 9)])
+@pytest.mark.parametrize("shape", [(2, 131, 531), (531, 19), (1, 1), (3, 9, 9)])
 def test_inner_products_in_either_layout(shape):
     x = torch.randn(shape, dtype=torch.float64)
     for rows in x, x.mT, x[..., ::2]:

@@ -27,7 +27,7 @@ NOT_SUBNORMAL = 1e-100
 _PRODUCTS_PER_NANOSECOND = 50
 _TILE = max(LANES, SQUARE)
 _TERMS_IN_CACHE = 128
-_COORDINATES_PER_COPY = 256
+_ENTRIES_PER_COPY = 2**16
 
 
 def zeros(sets: int, rows: int, columns: int) -> Array:
@@ -60,8 +60,9 @@ def product(symmetric: Array, right: Array, count: int) -> Array:
 def inner_products(points: Array, count: int, dimensions: int, *, upper: bool = False) -> Array:
     """Of (B, N, d) points, padded or not. With `upper`, what lies below the diagonal is void."""
     result = zeros(len(points), count, count)
-    for start in range(0, dimensions, _COORDINATES_PER_COPY):
-        terms = min(dimensions - start, _COORDINATES_PER_COPY)
+    step = max(_TERMS_IN_CACHE, _ENTRIES_PER_COPY // count // SQUARE * SQUARE)
+    for start in range(0, dimensions, step):
+        terms = min(dimensions - start, step)
         columns, work = zeros(len(points), terms, count), result.size * terms / 2
         if points.flags.c_contiguous:  # NumPy transposes slowly
             _fill_columns(points, count, start, terms, columns)
