@@ -14,7 +14,12 @@ from torchitl._core.inputs import (
     check_tensor,
     result_dtype,
 )
-from torchitl.kernels.operations.matrix_entropies import matrix_entropies
+from torchitl.kernels.operations.matrix_entropies import (
+    MAX_SKEW,
+    ROWS_CHECKED,
+    entropies_at_once,
+    matrix_entropies,
+)
 
 
 def gram_entropy(gram: Tensor, *, alpha: float) -> Tensor:
@@ -34,7 +39,7 @@ def gram_entropy(gram: Tensor, *, alpha: float) -> Tensor:
         >>> gram_entropy(torch.eye(4), alpha=1.01)
         tensor(1.3863)
     """
-    return _entropies(_checked({"gram": gram}), (1,), alpha)
+    return _entropies({"gram": gram}, (1,), alpha)
 
 
 def gram_joint_entropy(grams: Sequence[Tensor], *, alpha: float) -> Tensor:
@@ -46,7 +51,7 @@ def gram_joint_entropy(grams: Sequence[Tensor], *, alpha: float) -> Tensor:
         >>> gram_joint_entropy([torch.eye(4), torch.ones(4, 4)], alpha=2)
         tensor(1.3863)
     """
-    return _entropies(_checked_list(grams), (1, *[0] * len(grams)), alpha)
+    return _entropies(_named(grams), (1, *[0] * len(grams)), alpha)
 
 
 def gram_conditional_entropy(gram_x: Tensor, gram_y: Tensor, *, alpha: float) -> Tensor:
@@ -58,7 +63,7 @@ def gram_conditional_entropy(gram_x: Tensor, gram_y: Tensor, *, alpha: float) ->
         >>> gram_conditional_entropy(torch.eye(4), torch.ones(4, 4), alpha=2)
         tensor(1.3863)
     """
-    return _entropies(_checked({"gram_x": gram_x, "gram_y": gram_y}), (1, 0, -1), alpha)
+    return _entropies({"gram_x": gram_x, "gram_y": gram_y}, (1, 0, -1), alpha)
 
 
 def gram_mutual_information(gram_x: Tensor, gram_y: Tensor, *, alpha: float) -> Tensor:
@@ -71,7 +76,7 @@ def gram_mutual_information(gram_x: Tensor, gram_y: Tensor, *, alpha: float) -> 
         >>> gram_mutual_information(torch.eye(4), labels[:, None] == labels, alpha=1)
         tensor(0.6931)
     """
-    return _entropies(_checked({"gram_x": gram_x, "gram_y": gram_y}), (-1, 1, 1), alpha)
+    return _entropies({"gram_x": gram_x, "gram_y": gram_y}, (-1, 1, 1), alpha)
 
 
 def gram_total_correlation(grams: Sequence[Tensor], *, alpha: float) -> Tensor:
@@ -83,20 +88,29 @@ def gram_total_correlation(grams: Sequence[Tensor], *, alpha: float) -> Tensor:
         >>> gram_total_correlation([torch.eye(4)] * 3, alpha=2)
         tensor(2.7726)
     """
-    return _entropies(_checked_list(grams), (-1, *[1] * len(grams)), alpha)
+    return _entropies(_named(grams), (-1, *[1] * len(grams)), alpha)
 
 
-def _entropies(grams: list[Tensor], signs: tuple[int, ...], alpha: float) -> Tensor:
-    variables = [(gram, None) for gram in grams]
-    return matrix_entropies(variables, signs, as_alpha(alpha), result_dtype(*grams))
+def _entropies(grams: dict[str, Tensor], signs: tuple[int, ...], alpha: float) -> Tensor:
+    _check_shapes(grams)
+    variables = [(gram, None) for gram in grams.values()]
+    job = variables, signs, as_alpha(alpha), result_dtype(*grams.values())
+    value = entropies_at_once(*job)
+    if value is not None:
+        return value
+    batch_shape({name: gram.shape[:-2] for name, gram in grams.items()})
+    for name, gram in grams.items():
+        if can_read(gram):
+            _check_values(name, gram.detach().to(result_dtype(gram)))
+    return matrix_entropies(*job)
 
 
-def _checked_list(grams: Sequence[Tensor]) -> list[Tensor]:
+def _named(grams: Sequence[Tensor]) -> dict[str, Tensor]:
     check_list("grams", grams)
-    return _checked({f"grams[{index}]": gram for index, gram in enumerate(grams)})
+    return {f"grams[{index}]": gram for index, gram in enumerate(grams)}
 
 
-def _checked(grams: dict[str, Tensor]) -> list[Tensor]:
+def _check_shapes(grams: dict[str, Tensor]) -> None:
     first_name, first = next(iter(grams.items()))
     for name, gram in grams.items():
         check_tensor(name, gram)
@@ -106,10 +120,6 @@ def _checked(grams: dict[str, Tensor]) -> list[Tensor]:
                 f"{name} must be shaped (..., N, N), with the same N > 0 for all matrices, "
                 f"got {tuple(gram.shape)}"
             )
-        if can_read(gram):
-            _check_values(name, gram.detach().to(result_dtype(gram)))
-    batch_shape({name: gram.shape[:-2] for name, gram in grams.items()})
-    return list(grams.values())
 
 
 def _check_values(name: str, gram: Tensor) -> None:
@@ -119,6 +129,6 @@ def _check_values(name: str, gram: Tensor) -> None:
     if (largest <= 0).any():
         raise ValueError(f"{name} must have a positive diagonal, got at most {largest.min():g}")
     with np.errstate(all="ignore"):  # inf must reach the result in silence
-        skew = abs(entries[..., :8, :] - entries.mT[..., :8, :]).max((-2, -1))
-    if (skew > 0.02 * largest).any():  # more than bfloat16's rounding
+        skew = abs(entries[..., :ROWS_CHECKED, :] - entries.mT[..., :ROWS_CHECKED, :]).max((-2, -1))
+    if (skew > MAX_SKEW * largest).any():
         raise ValueError(f"{name} must be symmetric, got entries that differ by {skew.max():g}")

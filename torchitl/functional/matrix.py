@@ -12,7 +12,7 @@ from torchitl.functional._joint import aligned, joint, two_variables
 from torchitl.functional._parzen import Parzen
 from torchitl.functional._sigma import Sigma
 from torchitl.kernels import log_mean_kernel_near_one
-from torchitl.kernels.operations.matrix_entropies import matrix_entropies
+from torchitl.kernels.operations.matrix_entropies import entropies_at_once, matrix_entropies
 from torchitl.kernels.operations.public import OfMatrices, OfOneSet
 
 
@@ -163,7 +163,9 @@ def _entropies(variables: Sequence[Parzen], signs: tuple[int, ...], alpha: float
     """See `matrix_entropies`."""
     first = variables[0]
     if alpha != 2:
-        return matrix_entropies([(p.points, p.sigma) for p in variables], signs, alpha, first.dtype)
+        job = [(p.points, p.sigma) for p in variables], signs, alpha, first.dtype
+        value = entropies_at_once(*job)
+        return matrix_entropies(*job) if value is None else value
 
     def log_sum_of_squares(p: Parzen) -> Tensor:
         """Σλ² is the mean of K², which is a kernel of half the variance."""

@@ -10,12 +10,16 @@ import torch
 from torch import Tensor
 
 from torchitl._core.devices import widest_float
+from torchitl._core.inputs import batch_shape
 from torchitl.kernels.engine import Operation
 from torchitl.kernels.operations.gram import Gram, gram_matrix, log_trace_of_power
 from torchitl.kernels.operations.spectral_entropy import check_matrix_size, spectral_entropy
 from torchitl.kernels.pairs import Width
 
 _WHOLE_ORDERS = (3, 4, 5, 6, 7, 8)  # up to four products, which cost less than eigenvalues
+# A given matrix must be symmetric to this share of its diagonal, which is more than bfloat16's
+# rounding. Its first rows are enough to catch the kernel between two different sets.
+MAX_SKEW, ROWS_CHECKED = 0.02, 8
 
 # Samples with their width, or a Gram matrix with None.
 Variable = tuple[Tensor, Width | None]
@@ -33,28 +37,29 @@ class MatrixEntropies(NamedTuple):
     result: torch.dtype
 
 
+def entropies_at_once(
+    variables: Sequence[Variable], signs: tuple[int, ...], alpha: float, result: torch.dtype
+) -> Tensor | None:
+    """`matrix_entropies` in one operation. None if there is none, or a given matrix is at fault."""
+    (x, sigma), (y, sigma_y) = variables[0], variables[-1]
+    if alpha == 2 or (sigma is not None and alpha in _WHOLE_ORDERS) or len(variables) > 2:
+        return None
+    if x.shape[:-2] != y.shape[:-2] or not x.dtype == y.dtype in (torch.float32, torch.float64):
+        return None
+    check_matrix_size(x.shape[:-2], x.shape[-2])
+    if len(variables) == 2:
+        return _at_once(MatrixEntropies(x, y, sigma, sigma_y, signs, alpha, result), optional=True)
+    alone = MatrixEntropies(x, None, sigma, None, signs, alpha, result)
+    return _at_once(alone, optional=True) if len(signs) == 1 else None
+
+
 def matrix_entropies(
     variables: Sequence[Variable], signs: tuple[int, ...], alpha: float, result: torch.dtype
 ) -> Tensor:
     """`signs[0]` times the joint entropy, plus each further sign times a variable's own."""
-    (x, sigma), (y, sigma_y) = variables[0], variables[-1]
-    alike = x.shape[:-2] == y.shape[:-2] and x.dtype == y.dtype
     if alpha != 2:
-        shapes = [each.shape[:-2] for each, _ in variables]
-        batch = shapes[0] if alike and len(shapes) < 3 else torch.broadcast_shapes(*shapes)
-        check_matrix_size(batch, x.shape[-2])
-    by_products = alpha == 2 or (sigma is not None and alpha in _WHOLE_ORDERS)
-    if alike and x.dtype in (torch.float32, torch.float64) and not by_products:
-        if len(variables) == len(signs) == 1:
-            return _at_once(MatrixEntropies(x, None, sigma, None, signs, alpha, result))
-        if len(variables) == 2:
-            return _at_once(MatrixEntropies(x, y, sigma, sigma_y, signs, alpha, result))
-    return _term_by_term(variables, signs, alpha, result)
-
-
-def _term_by_term(
-    variables: Sequence[Variable], signs: tuple[int, ...], alpha: float, result: torch.dtype
-) -> Tensor:
+        batch = batch_shape({str(i): each.shape[:-2] for i, (each, _) in enumerate(variables)})
+        check_matrix_size(batch, variables[0][0].shape[-2])
     given = variables[0][1] is None
     dtype = result if alpha == 2 else widest_float(variables[0][0].device)
     grams = [
@@ -90,7 +95,7 @@ def _unit_scaled(gram: Tensor) -> Tensor:
 def _reference(arguments: MatrixEntropies) -> Tensor:
     x, y, sigma, sigma_y, signs, alpha, result = arguments
     variables = [(x, sigma)] if y is None else [(x, sigma), (y, sigma_y)]
-    return _term_by_term(variables, signs, alpha, result)
+    return matrix_entropies(variables, signs, alpha, result)
 
 
 _at_once = Operation(

@@ -15,7 +15,7 @@ from torchitl.kernels.spectrum import Spectrum
 MAX_MATRIX_ELEMENTS = 2**26
 
 
-def check_matrix_size(batch: torch.Size, count: int) -> None:
+def check_matrix_size(batch: tuple[int, ...], count: int) -> None:
     if exceeds(math.prod(batch) * count * count, MAX_MATRIX_ELEMENTS):
         raise ValueError(
             f"{math.prod(batch)} matrices of {count} x {count} are past the limit of "

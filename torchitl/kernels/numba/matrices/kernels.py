@@ -22,6 +22,7 @@ from torchitl.kernels.numba.matrices.padded import (
 )
 from torchitl.kernels.numba.simd.lane_math import exp2, fma, full_row, row_sum
 from torchitl.kernels.numba.simd.lane_memory import aligned_zeros, load_row, store
+from torchitl.kernels.operations.matrix_entropies import MAX_SKEW, ROWS_CHECKED
 
 _MIN_DIMENSIONS_FOR_PRODUCT = 16
 
@@ -33,23 +34,21 @@ class Grams(NamedTuple):
     pullback: Callable[[Array, Array], Any]
 
 
-def given(matrices: Array, _: Array) -> Grams:
+def given(matrices: Array, widths: Array) -> Grams:
     """The symmetric part, at a scale at which products stay in range."""
     sets, count, _ = matrices.shape
-    largest = matrices.diagonal(0, 1, 2).max(1)[:, None, None].astype(np.float64)
-    if not 0 < largest.min() <= largest.max() < math.inf:
+    entries, scales = zeros(sets, count, count), np.empty((sets, count))
+    if not _fill_halves(matrices, entries, scales):
         raise Declined
-    entries = zeros(sets, count, count)
-    np.multiply(matrices, 0.5 / largest, out=entries[:, :count, :count])
     symmetrise(entries)
 
     def pullback(slopes: Array, gradient: Array) -> None:
-        np.multiply(slopes[:, :count, :count], 1 / largest, out=gradient)
+        _finish_gradients(slopes, entries, scales, gradient)
 
     return Grams(entries, pullback)
 
 
-def linear(points: Array, _: Array) -> Grams:
+def linear(points: Array, widths: Array) -> Grams:
     """Of centred points, with a mean diagonal of 1."""
     sets, count, dimensions = points.shape
     z, norms = zeros(sets, count, dimensions), np.empty((sets, count))
@@ -110,6 +109,26 @@ def _by_product(points: Array, scales: Array, spread: int, max_norm: float) -> G
         return _finish_gradients(product(slopes, z, count), z, scales, gradient)
 
     return Grams(kernel, pullback)
+
+
+@jit
+def _fill_halves(matrices: Array, halves: Array, scales: Array) -> bool:
+    """False if a diagonal is not positive, or a matrix is plainly not symmetric."""
+    sets, count, _ = matrices.shape
+    for s in range(sets):
+        largest = 0.0
+        for i in range(count):
+            largest = matrices[s, i, i] if matrices[s, i, i] > largest else largest
+        if not 1e-300 < largest < math.inf:
+            return False
+        for i in range(count):
+            scales[s, i] = 1 / largest
+            for j in range(count):
+                halves[s, i, j] = matrices[s, i, j] * (0.5 / largest)
+            for j in range(count if i < ROWS_CHECKED else 0):
+                if abs(matrices[s, i, j] - matrices[s, j, i]) > MAX_SKEW * largest:
+                    return False
+    return True
 
 
 @jit_reordered

@@ -53,11 +53,14 @@ def of_matrices(
     shapes = {name: getattr(call, name).shape for name in gradients}
 
     def pullback(grad: Tensor) -> dict[str, Tensor]:
-        factors, found = grad.reshape(-1, 1) if grad.ndim else grad, {}
+        is_one, found = len(values) == 1 and grad.item() == 1, {}
         for name, shape in shapes.items():
-            each = torch.from_numpy(gradients[name].reshape(len(values), -1)).mul_(factors)
+            each = gradients[name].reshape(len(values), -1)
+            if not is_one:
+                torch.from_numpy(each).mul_(grad.reshape(-1, 1))
             # A width that the sets share gets their sum.
-            found[name] = (each if each.numel() == shape.numel() else each.sum(0)).view(shape)
+            each = each if each.size == shape.numel() else each.sum(0)
+            found[name] = torch.from_numpy(each.reshape(shape))
         return found
 
     kind = np.float64 if dtype == torch.float64 else np.float32
