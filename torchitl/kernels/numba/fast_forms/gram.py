@@ -53,7 +53,7 @@ def gram(arguments: Gram, wanted: Wanted) -> Result | None:
 
 
 def linear_gram(arguments: InnerProducts, wanted: Wanted) -> Result | None:
-    """Of one triangle only."""
+    """It computes one triangle, and mirrors it."""
     rows = arguments.rows
     if not rows.numel():
         return None

@@ -1,6 +1,6 @@
 """The Gram matrices of a stack of sets, each with the way from its gradient back to its set.
 
-All decline what is not finite.
+All take sets and widths, and decline what is not finite.
 """
 
 import math
