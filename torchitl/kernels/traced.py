@@ -30,7 +30,9 @@ def call(name: str, arguments: Any, backend: str) -> Tensor:
     training = torch.is_grad_enabled() and not torch.jit.is_tracing()
     wanted = [int(training and tensor.requires_grad) for tensor in tensors]
     numbers = torch.stack(floats) if floats else None
-    return torch.ops.torchitl.value(name, backend, layout, tensors, numbers, wanted)[0]
+    is_compiled = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    operator = torch.ops.torchitl.compiled_value if is_compiled else torch.ops.torchitl.value
+    return operator(name, backend, layout, tensors, numbers, wanted)[0]
 
 
 def _flatten(value: Any, tensors: list[Tensor], floats: list[Tensor]) -> str:
@@ -49,30 +51,39 @@ def _flatten(value: Any, tensors: list[Tensor], floats: list[Tensor]) -> str:
     return str(value if value is None or isinstance(value, bool) else operator.index(value))
 
 
-_parsed = functools.cache(ast.literal_eval)
+@functools.cache
+def _parsed(name: str, layout: str) -> tuple[Any, list[Any], list[tuple[int, Any]], list[str]]:
+    """The operation, its constants, the places and slots of the rest, and its tensors' names."""
+    operation, slots = OPERATIONS[name], ast.literal_eval(layout)
+    varying = [(place, slot) for place, slot in enumerate(slots) if _varies(slot)]
+    constants = [None if _varies(slot) else _filled(slot, {}) for slot in slots]
+    names = [operation.arguments._fields[place] for place, slot in varying if slot == "tensor"]
+    return operation, constants, varying, names
+
+
+def _varies(slot: Any) -> bool:
+    return any(map(_varies, slot)) if isinstance(slot, tuple) else slot in ("tensor", "float")
 
 
 def _filled(slot: Any, sources: Mapping[str, Iterator[Any]]) -> Any:
-    if isinstance(slot, tuple):
-        return tuple(_filled(each, sources) for each in slot)
-    if not isinstance(slot, str):
-        return slot
     if slot in sources:
         return next(sources[slot])
-    return getattr(torch, slot.removeprefix("torch.")) if slot.startswith("torch.") else slot
+    if isinstance(slot, tuple):
+        return tuple(_filled(each, sources) for each in slot)
+    is_dtype = isinstance(slot, str) and slot.startswith("torch.")
+    return getattr(torch, slot.removeprefix("torch.")) if is_dtype else slot
 
 
 def _unflatten(
     name: str, layout: str, tensors: Sequence[Tensor], floats: Sequence[float], wanted: Any
 ) -> tuple[Any, Any, dict[str, Tensor]]:
     """The operation, its arguments, and those tensors that take a gradient by their names."""
-    operation, slots = OPERATIONS[name], _parsed(layout)
-    arguments = operation.arguments(
-        *_filled(slots, {"tensor": iter(tensors), "float": iter(floats)})
-    )
-    names = [name for name, slot in zip(arguments._fields, slots, strict=True) if slot == "tensor"]
-    chosen = zip(names, tensors, wanted, strict=True)
-    return operation, arguments, {name: tensor for name, tensor, needed in chosen if needed}
+    operation, constants, varying, names = _parsed(name, layout)
+    values, sources = constants.copy(), {"tensor": iter(tensors), "float": iter(floats)}
+    for place, slot in varying:
+        values[place] = _filled(slot, sources)
+    inputs = {names[index]: tensors[index] for index, needed in enumerate(wanted) if needed}
+    return operation, operation.arguments._make(values), inputs
 
 
 def _floats(numbers: Tensor | None) -> list[float]:
@@ -83,7 +94,9 @@ def _like(template: Tensor, values: Tensor | None) -> Tensor:
     """Exactly as the tracer was promised."""
     if values is None:
         return template.new_zeros(template.shape)
-    values = values.to(template.dtype).reshape(template.shape).contiguous()
+    if values.dtype != template.dtype or values.shape != template.shape:
+        values = values.to(template.dtype).reshape(template.shape)
+    values = values.contiguous()
     # Part of a buffer may be misaligned, and shares its storage with another result.
     return values if values.nbytes == values.untyped_storage().nbytes() else values.clone()
 
@@ -96,9 +109,11 @@ def _value(
     template = operation.result(arguments)
     inputs = inputs if template.ndim == 0 or operation.per_set(arguments) else {}
     result = operation.compute(arguments, inputs, backend)
+    if result and not inputs:
+        return [_like(template, result[0])]
     if not inputs:
         with use_backend(backend), torch.no_grad():
-            return [_like(template, result[0] if result else operation.reference(arguments))]
+            return [_like(template, operation.reference(arguments))]
     value, pullback = result or operation.by_reference(arguments, inputs, backend)
     gradients = operation.gradients(arguments, inputs, backend, torch.ones_like(value), pullback)
     return [_like(template, value), *(_like(inputs[name], gradients.get(name)) for name in inputs)]
@@ -142,7 +157,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 
 def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-    grad, wanted = grads[0], list(map(int, ctx.needs_input_grad[3]))
+    return None, None, None, _by_tensors(ctx, grads[0], ctx.needs_input_grad[3]), None, None
+
+
+def _by_tensors(ctx: Any, grad: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
+    wanted = list(map(int, needed))
     numbers, *saved = ctx.saved_tensors
     tensors, ready = saved[: len(wanted)], saved[len(wanted) :]
     if needs_plain_torch(grad):
@@ -157,10 +176,34 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
             ctx.name, ctx.backend, ctx.layout, tensors, numbers, wanted, grad
         )
     gradients = iter(found)
-    return None, None, None, [next(gradients) if each else None for each in wanted], None, None
+    return [next(gradients) if each else None for each in wanted]
+
+
+class _CompiledValue(torch.autograd.Function):
+    """`torch.compile` looks through this, and records an operator that has no gradient of its own.
+
+    One that has passes through Python once more, which takes longer than a small sum.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, inputs: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
+        output = torch.ops.torchitl.bare_value(*inputs)
+        _save(ctx, inputs, output)
+        return tuple(output)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *_by_tensors(ctx, grads[0], ctx.needs_input_grad[1:])
 
 
 _INPUTS = "str name, str backend, str layout, Tensor[] tensors, Tensor? numbers, int[] wanted"
 define_operator("value", f"({_INPUTS}) -> Tensor[]", _value, _value_shapes)
 define_operator("gradients", f"({_INPUTS}, Tensor grad) -> Tensor[]", _gradients, _gradient_shapes)
 torch.library.register_autograd("torchitl::value", _backward, setup_context=_save)
+define_operator("bare_value", f"({_INPUTS}) -> Tensor[]", _value, _value_shapes)
+torch.library.define("torchitl::compiled_value", f"({_INPUTS}) -> Tensor[]")
+torch.library.impl(
+    "torchitl::compiled_value",
+    "CompositeImplicitAutograd",
+    lambda *inputs: list(_CompiledValue.apply(inputs, *inputs[3])),
+)
