@@ -48,7 +48,7 @@ def on_all_devices(value):
 
 
 _CPU = "torchitl.kernels.numba"
-AS_IF_LARGE = {"SMALL_MAX_PAIRS": 0, "SMALL_WIDE_MAX_PAIRS": 0}
+AS_IF_LARGE = {"SMALL_MAX_POINTS": 0}
 _NO_SERIES = AS_IF_LARGE | {"SERIES_MIN_PARTNERS": {}}
 _SERIES = AS_IF_LARGE | {
     "SERIES_MIN_PARTNERS": {1: 0, 2: 0},

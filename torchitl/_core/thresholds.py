@@ -33,10 +33,11 @@ DISTANT_MIN_POINTS = 512
 PRODUCTS_MIN_DIMENSIONS = {32: 256, 64: 448}
 PRODUCTS_MIN_POINTS = 192
 
-# A call of up to this many pairs keeps its whole matrix. From this dimension on, so does a set of
-# up to the second number.
+# Small sets keep their whole matrix. That saves the time of this many pairs in a call, and of two
+# pairs for each coordinate of a point.
 SMALL_MAX_PAIRS = 2**16
-SMALL_WIDE, SMALL_WIDE_MAX_PAIRS = 16, 2**18
+# These bound the length of its float32 sums, and its memory in pairs.
+SMALL_MAX_POINTS, SMALL_MAX_KEPT = 768, 2**22
 
 # The two-pass path keeps its distances for the backward pass from this dimension on, and up to
 # this many pairs, which bounds its memory.

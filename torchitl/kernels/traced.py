@@ -53,7 +53,7 @@ def _flatten(value: Any, tensors: list[Tensor], floats: list[Tensor]) -> str:
 
 @functools.cache
 def _parsed(name: str, layout: str) -> tuple[Any, list[Any], list[tuple[int, Any]], list[str]]:
-    """The operation, its constants, the places and slots of the rest, and its tensors' names."""
+    """The operation, its constants, the places and slots of the rest, and the tensors."""
     operation, slots = OPERATIONS[name], ast.literal_eval(layout)
     varying = [(place, slot) for place, slot in enumerate(slots) if _varies(slot)]
     constants = [None if _varies(slot) else _filled(slot, {}) for slot in slots]

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from torchitl._core.jit import jit_helper, jit_reordered, not_unrolled
+from torchitl._core.jit import jit_reordered, not_unrolled
 from torchitl.kernels.numba.arrays import Array
 
 
@@ -78,66 +78,47 @@ def dependence(
 
 
 @jit_reordered
-def renyi(fields: Array, weights: Array, power: float, least: float, values: Array) -> bool:
-    """The entropy from one field, or the mutual information from three."""
-    sets, kinds, _, count = fields.shape
-    logs = np.empty(count)
-    for s in range(sets):
-        w, last = weights[s, 0], fields[s, kinds - 1, 0]
-        for i in range(count):
-            if w[i] and last[i] < least:
+def log_ratios(fields: Array, weights: Array, least: float, logs: Array) -> bool:
+    """Of the joint field to its margins, (B, N). Each field turns into its own row's gradient."""
+    for s in range(len(fields)):
+        f, g, h = fields[s, 0, 0], fields[s, 1, 0], fields[s, 2, 0]
+        for i in range(len(f)):
+            if not weights[s, 0, i]:
+                f[i] = g[i] = h[i] = 1 + 0 * h[i]  # it may be 0, and must still pass NaN on
+            if h[i] < least:
                 return False
-            margins = fields[s, 0, 0, i] * fields[s, 1, 0, i] if kinds > 1 else 1.0
-            logs[i] = math.log(last[i] / margins) if w[i] else 0.0
-        values[s] = _log_power_mean(logs, w, power) * (1 if kinds > 1 else -1)
-        for kind in range(kinds):
-            own, sign = fields[s, kind, 0], 1 if kind == 2 else -1
-            for i in range(count):
-                own[i] = sign * logs[i] / own[i] if w[i] else 0.0
+            logs[s, i] = math.log(h[i] / (f[i] * g[i]))
+            f[i], g[i], h[i] = -1 / f[i], -1 / g[i], 1 / h[i]
     return True
 
 
 @jit_reordered
 @not_unrolled
-def divergence(
-    fields: Array, log_cross: Array, weights: Array, power: float, least: float, values: Array
-) -> bool:
-    """Rényi's. The other set's (B, N) log field is turned into its gradient too."""
-    for s in range(len(fields)):
-        w, own, logs = weights[s, 0], fields[s, 0, 0], log_cross[s]
-        for i in range(len(own)):
-            if w[i] and own[i] < least:
-                return False
-            logs[i] = math.log(own[i]) - logs[i] if w[i] else 0.0
-        values[s] = _log_power_mean(logs, w, power)
-        for i in range(len(own)):
-            own[i], logs[i] = logs[i] / own[i] if w[i] else 0.0, -logs[i]
-    return True
-
-
-@jit_helper
-def _log_power_mean(logs: Array, weights: Array, power: float) -> float:
-    """As in `kernels.means`. It turns the logarithms into the gradients by them."""
-    peak, mass, mean, excess = -math.inf, 0.0, 0.0, 0.0
-    for i in range(len(logs)):
-        mass += weights[i]
-        peak = power * logs[i] if weights[i] and power * logs[i] > peak else peak
-    for i in range(len(logs)):
-        share, term = weights[i] / mass, 1.0
-        if not power:
-            excess += share * logs[i]
-        elif share:
-            # Dividing by a small power magnifies any rounding, so the mean less 1 is summed too.
-            exponent = power * logs[i] - peak
-            less_one = math.expm1(exponent)
-            term = less_one + 1 if exponent > -1 else math.exp(exponent)
-            excess += share * less_one
-        logs[i], mean = share * term, mean + share * term
-    for i in range(len(logs)):
-        logs[i] /= mean
-    if not power:
-        return excess
-    return ((math.log1p(excess) if mean > 0.5 else math.log(mean)) + peak) / power
+def log_power_mean(logs: Array, weights: Array, power: float, sign: float, values: Array) -> None:
+    """As in `kernels.means`, and times the sign. It takes (B, N) logarithms in place of fields."""
+    sets, count = logs.shape
+    for s in range(sets):
+        own, w, peak, mass = logs[s], weights[s, 0], -math.inf, 0.0
+        for i in range(count):
+            mass += w[i]
+            peak = power * own[i] if w[i] and power * own[i] > peak else peak
+        mean = excess = 0.0
+        for i in range(count):
+            share, term = w[i] / mass, 1.0
+            if not power:
+                excess += share * own[i]
+            elif share:
+                # A small power magnifies any rounding, so the mean less 1 is summed too.
+                exponent = power * own[i] - peak
+                less_one = math.expm1(exponent)
+                term = less_one + 1 if exponent > -1 else math.exp(exponent)
+                excess += share * less_one
+            own[i], mean = share * term, mean + share * term
+        for i in range(count):
+            own[i] *= sign / mean
+        if power:
+            excess = ((math.log1p(excess) if mean > 0.5 else math.log(mean)) + peak) / power
+        values[s] = sign * excess
 
 
 @jit_reordered

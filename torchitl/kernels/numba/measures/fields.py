@@ -15,7 +15,11 @@ from torchitl.kernels.numba.measures.space import Space
 from torchitl.kernels.numba.series.series import series_pays
 from torchitl.kernels.numba.two_pass.fields import Fields
 from torchitl.kernels.numba.two_pass.log_fields import LEAST_SUM, log_sum_in_arrays
-from torchitl.kernels.numba.two_pass.whole_matrix import WholeMatrix, whole_matrix_pays
+from torchitl.kernels.numba.two_pass.whole_matrix import (
+    WholeMatrix,
+    even_weights,
+    whole_matrix_pays,
+)
 from torchitl.kernels.operations.hsic import coefficients
 from torchitl.kernels.operations.log_sum import LogSum
 
@@ -27,7 +31,7 @@ def totals(space: Space, factors: Array, logarithm: bool, relative: bool) -> Arr
     """
     (sets, count, dimensions), is_one = space.points[0].shape, len(space.points) == 1
     total = count if is_one else count + space.points[1].shape[1]
-    if not whole_matrix_pays(sets, total * total, dimensions):
+    if not whole_matrix_pays(sets, total, total, dimensions):
         return None
     points, members = (space.points[0], _channel(space, 0)) if is_one else _union(space)
     values = np.empty(sets)
@@ -54,64 +58,79 @@ def dependence(x: Space, y: Space, hsic: bool, unbiased: bool) -> Array:
     return values
 
 
-def renyi_of_fields(spaces: Sequence[Space], power: float) -> Array:
-    """The entropy of one variable without its normaliser, or the mutual information of two."""
-    weights = _channel(spaces[0], 0)
-    path = _path([space.points[0] for space in spaces], spaces, weights)
+def renyi_information(x: Space, y: Space, power: float) -> Array:
+    path = _path(x.points + y.points, (x, y), _channel(x, 0))
     fields = path.forward(leave_one_out=False)
-    values = np.empty(len(fields))
-    if not formulas.renyi(fields, path.weights, power, LEAST_SUM[path.x.itemsize], values):
+    logs = np.empty(path.x.shape[:2])
+    if not formulas.log_ratios(fields, path.weights, LEAST_SUM[path.x.itemsize], logs):
         raise Declined
-    _pull_back(path, fields, spaces)
+    values = _log_power_mean(logs, x, power, 1.0)
+    if _has_gradient(x) or _has_gradient(y):
+        _pull_back(path, logs[:, None, None] * fields, (x, y))
+    return values
+
+
+def renyi_entropy(space: Space, power: float) -> Array:
+    """Without its normaliser."""
+    logs, pull_back = log_field(space, rows=0, columns=0)
+    values = _log_power_mean(logs, space, power, -1.0)
+    pull_back(logs)
     return values
 
 
 def renyi_divergence(space: Space, power: float) -> Array:
-    x, weights_x = space.points[0], _channel(space, 0)
-    cross, pull_back = log_field(space, rows=0, columns=1)
-    path = _path([x], [space], weights_x)
-    fields, values = path.forward(leave_one_out=False), np.empty(len(x))
-    by_cross = cross.astype(np.float64)
-    if not formulas.divergence(
-        fields, by_cross, path.weights, power, LEAST_SUM[x.itemsize], values
-    ):
-        raise Declined
-    _pull_back(path, fields, [space])
-    pull_back(by_cross)
+    cross, pull_back_cross = log_field(space, rows=0, columns=1)
+    logs, pull_back = log_field(space, rows=0, columns=0)
+    logs -= cross
+    values = _log_power_mean(logs, space, power, 1.0)
+    pull_back(logs)
+    pull_back_cross(-logs)
+    return values
+
+
+def _log_power_mean(logs: Array, space: Space, power: float, sign: float) -> Array:
+    """Over the first set, times the sign. The logarithms turn into the gradients by them."""
+    values, weights = np.empty(len(logs)), _channel(space, 0)
+    weights = even_weights(*logs.shape, space.points[0].dtype) if weights is None else weights
+    formulas.log_power_mean(logs, weights, power, sign, values)
     return values
 
 
 def log_field(space: Space, rows: int, columns: int) -> tuple[Array, Callable[[Array], None]]:
     """Of one set at the points of another, (B, N), and a function to take the gradient by it."""
     x, y = space.points[rows], space.points[columns]
-    if whole_matrix_pays(len(x), x.shape[1] * y.shape[1], x.shape[2]):
+    if whole_matrix_pays(len(x), x.shape[1], y.shape[1], x.shape[2]):
         path = WholeMatrix([x] if x is y else [x, y], [space.sigma], _channel(space, columns))
-        fields = path.forward(False)
-        found = np.empty(x.shape[:2])
-        if formulas.logarithms(fields, LEAST_SUM[x.itemsize], found):
-            return found, functools.partial(_pull_back_logs, path, fields, space, rows, columns)
-    if series_pays(Extent(len(x), x.shape[1], y.shape[1], x.shape[2], x is y), x.itemsize == 4):
-        raise Declined  # there torch's operations around the sum are the quicker
+        fields, logs = path.forward(leave_one_out=False), np.empty(x.shape[:2])
+        pull_back = functools.partial(_pull_back_logs, path, fields, space, rows, columns)
+        if formulas.logarithms(fields, LEAST_SUM[x.itemsize], logs):
+            return logs, functools.partial(pull_back, None)
+        if x is not y:
+            shifts = path.shift_rows(fields, LEAST_SUM[x.itemsize])
+            return np.log(fields[:, 0, 0]) + shifts, functools.partial(pull_back, shifts)
+    if x.shape[2] <= 2 and (x.size > thresholds.NUMPY_MAX_ELEMENTS or space.is_stretched):
+        raise Declined  # the series may serve, beside which NumPy's operations would count
     sides = {"x": rows} if rows == columns else {"x": rows, "y": columns}
     moving = [name for name, index in sides.items() if space.moves[index]]
     wanted = [*moving, "sigma"] if space.widens else moving
     sigma, weights = space.sigma[:, None], space.weights[columns]
     arrays = LogSum(x, None if rows == columns else y, sigma, None, weights, per_row=True)
-    logs, pullback = log_sum_in_arrays(arrays, wanted)  # type: ignore[misc]
+    found, pullback = log_sum_in_arrays(arrays, wanted)  # type: ignore[misc]
 
-    def pull_back(by_logs: Array) -> None:
-        gradients = pullback(by_logs.astype(logs.dtype, copy=False)) if wanted else {}
+    def pull_back_any(by_logs: Array) -> None:
+        gradients = pullback(by_logs.astype(found.dtype)) if wanted else {}
         for name in moving:
             space.add(sides[name], gradients[name])
         if space.widens:
             space.by_sigma += gradients["sigma"][:, 0]
 
-    return logs, pull_back
+    return found.astype(np.float64), pull_back_any
 
 
 def _pull_back_logs(
-    path: WholeMatrix, fields: Array, space: Space, rows: int, columns: int, by_logs: Array
-) -> None:
+    path: WholeMatrix, fields: Array, space: Space, rows: int, columns: int,
+    shifts: Array | None, by_logs: Array,
+) -> None:  # fmt: skip
     moves_x, moves_y = space.moves[rows], rows != columns and space.moves[columns]
     if moves_x or moves_y or space.widens:
         np.divide(by_logs.reshape(fields.shape), fields, fields)
@@ -124,6 +143,8 @@ def _pull_back_logs(
             space.add(columns, by_y)
         if space.widens:
             space.by_sigma += by_sigmas[:, :1]
+            if shifts is not None:
+                space.by_sigma -= 2 * (by_logs * shifts).sum(1, keepdims=True) / space.sigma
 
 
 def conditional_divergence(conditions: Space, outcomes: Space) -> Array:
@@ -160,6 +181,10 @@ def group_divergence(space: Space, assignments: Array) -> tuple[Array, Array]:
     return values, (overlaps @ fields * (2 / totals)).swapaxes(1, 2).copy()
 
 
+def _has_gradient(space: Space) -> bool:
+    return space.varies or True in space.moves
+
+
 def _channel(space: Space, index: int) -> Array | None:
     weights = space.weights[index]
     return None if weights is None else weights[:, None]
@@ -183,14 +208,13 @@ def _path(
     sets, count, dimensions = points[0].shape
     sigmas = [first.sigma] if first is last else [first.sigma, last.sigma]
     dimensions += 0 if first is last else points[1].shape[2]
-    if whole_matrix_pays(sets, count * count, dimensions):
+    if whole_matrix_pays(sets, count, count, dimensions):
         return WholeMatrix(points, sigmas, weights)
     if (may_skip_tiles and count * count >= thresholds.SKIP_TILES_MIN_PAIRS) or series_pays(
         Extent(sets, count, count, dimensions, True), points[0].itemsize == 4
     ):
         raise Declined
-    gradient = first.varies or last.varies or True in first.moves or True in last.moves
-    return Fields.of(points, sigmas, weights, gradient)
+    return Fields.of(points, sigmas, weights, _has_gradient(first) or _has_gradient(last))
 
 
 def _pull_back(

@@ -79,7 +79,7 @@ def of_one_set(call: OfOneSet, wanted: Wanted) -> Result:
     is_matrix = name == "_matrix_entropy_of_order_two"
     space = Space(call, _X, _WEIGHTS, "sigma", wanted, dtype, 0.5 if is_matrix else 1.0)
     if call.alpha != 2:
-        values = fields.renyi_of_fields([space], call.alpha - 1.0)
+        values = fields.renyi_entropy(space, call.alpha - 1.0)
         return _entropy(call, wanted, values, space, dtype)
     if name == "information_potential":
         return _density(call, wanted, totals(space, POTENTIAL), [space], dtype)
@@ -127,7 +127,7 @@ def of_two_variables(call: OfTwoVariables, wanted: Wanted) -> Result:
     else:
         y = Space(call, ("y",), _WEIGHTS, _second_width(call), wanted, dtype)
     if name == "renyi_mutual_information":
-        values = fields.renyi_of_fields([x, y], call.alpha - 1.0)
+        values = fields.renyi_information(x, y, call.alpha - 1.0)
     else:
         values = fields.dependence(x, y, name != "cs_mutual_information", call.unbiased)
     finish = _density if name == "euclidean_mutual_information" else _result
@@ -161,7 +161,7 @@ def at_points(call: AtPoints, wanted: Wanted) -> Result:
     dtype, logarithm = result_dtype(call.x, rows), call.name == "parzen_log_density"
     names, narrowing = _X if call.at is None else ("x", "at"), _HALF_VARIANCE if logarithm else 1.0
     space = Space(call, names, _WEIGHTS, "sigma", wanted, dtype, narrowing, seen=1)
-    if space.varies and not space.widens:
+    if space.is_stretched:
         raise Declined  # that gradient may prove inexact, and a backward pass cannot decline
     if wanted:
         space.points = [each.copy() for each in space.points]
@@ -282,7 +282,8 @@ def _as_tensors(
     call: Any, values: Array, gradients: dict[str, Array], factors: Array | None, dtype: torch.dtype
 ) -> Result:
     """One value for each set. The gradients are still to be multiplied by the factors."""
-    value = torch.from_numpy(values.astype(_ARRAY_DTYPES[dtype]).reshape(call.x.shape[:-2]))
+    batch = call.x.shape[:-2] if call.x.ndim > 2 else ()
+    value = torch.from_numpy(values.astype(_ARRAY_DTYPES[dtype]).reshape(batch))
     if not gradients:
         return value, None
     shapes = _shapes(call, gradients)

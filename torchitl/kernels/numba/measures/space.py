@@ -39,6 +39,8 @@ class Space:
     sigma: Array  # (B, 1) or (B, d), float64
     moves: list[bool]  # whether `by_points` is needed, for each set
     widens: bool  # whether `by_sigma` is, which is then (B, 1)
+    is_stretched: bool  # a width per coordinate takes a gradient, from those by all points
+    varies: bool  # either of these
 
     by_points: list[Any]  # each is None until something is added
     by_sigma: Array
@@ -75,7 +77,8 @@ class Space:
         self.varies = self._learned is not None or self.following is not None
         self.widens = self.varies and widths.shape[1] == 1
         self.by_sigma = np.zeros(widths.shape)
-        if self.varies and not self.widens:
+        self.is_stretched = self.varies and not self.widens
+        if self.is_stretched:
             self.moves = [True] * len(names)
 
     def add(self, index: int, by_points: Array) -> None:
@@ -95,7 +98,7 @@ class Space:
         """Complete the gradients by the wanted arguments, each with the sets as its first axis."""
         points, by_points, by_sigma = self.points, self.by_points, self.by_sigma
         if self.varies:
-            if not self.widens and not _fill_by_stretch(
+            if self.is_stretched and not _fill_by_stretch(
                 np.concatenate(points, 1), np.concatenate(by_points, 1), self.sigma, by_sigma
             ):
                 raise Declined
@@ -117,7 +120,7 @@ def as_points(samples: Any, dtype: torch.dtype) -> Array:
     if type(samples) is np.ndarray:
         return samples
     shape = samples.shape
-    own = samples if samples.dtype == dtype else samples.to(dtype)
+    own = samples if samples.dtype == dtype else samples.type(dtype)
     return as_array(own, (-1, shape[-2], shape[-1]) if len(shape) > 1 else (1, -1, 1), keep=False)
 
 

@@ -57,7 +57,7 @@ def _add_within(space: Space, index: int, factor: float, logarithm: bool, values
     """Add `factor` times V of one set with itself, or times its logarithm, and the gradients."""
     moves, weights = space.moves[index], space.weights[index]
     job = Job(space.points[index], None, space.sigma, weights)
-    if space.varies and not space.widens and series_pays(job.extent, float32_rows=False):
+    if space.is_stretched and series_pays(job.extent, float32_rows=False):
         raise Declined  # its first moments are not exact enough to stand in for the second
     sums, _ = array_moments(job, _NEEDS[2 if space.widens else moves])
     by_total = _add_total(space, sums, weights, job.mass, factor, logarithm, 0.0, values)
@@ -73,7 +73,7 @@ def _add_between(
     job, order = Job(x, y, space.sigma, weights_y), 2 if space.widens else moves_x
     extent = job.extent
     has_series = series_pays(extent, float32_rows=False)
-    if space.varies and not space.widens and has_series:
+    if space.is_stretched and has_series:
         raise Declined
     is_large = has_series or extent.rows * extent.columns >= thresholds.SKIP_TILES_MIN_PAIRS
     exponent = _least_exponent(x, y, space.sigma) if relative else 0.0

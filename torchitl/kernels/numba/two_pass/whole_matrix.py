@@ -14,7 +14,7 @@ import math
 import numpy as np
 
 from torchitl._core import thresholds
-from torchitl._core.jit import jit, jit_helper, not_unrolled
+from torchitl._core.jit import jit, jit_helper, jit_reordered, not_unrolled
 from torchitl._core.threads import thread_count
 from torchitl.kernels.numba.arrays import Array
 from torchitl.kernels.numba.direct.strips import COORDINATES_PER_SUM, LOG2_E, finite, rate_of
@@ -37,21 +37,22 @@ from torchitl.kernels.numba.simd.lane_memory import (
     load_row,
     store,
 )
-from torchitl.kernels.numba.simd.lanes import ROWS, lanes_of
+from torchitl.kernels.numba.simd.lanes import ROW_BYTES, ROWS, lanes_of
 from torchitl.kernels.numba.two_pass.field_sweeps import pack_both
 
 _NO_POINTS = {size: np.empty((0, 0, 0), f"f{size}") for size in (4, 8)}
+_BLOCK = ROW_BYTES // 4
+_NANOSECONDS_PER_COORDINATE = 0.02
 _MIRROR_FROM = 8  # dimensions, from which it is quicker to copy a distance than to compute it
 
 
-def whole_matrix_pays(sets: int, pairs: int, dimensions: int) -> bool:
-    if sets * pairs <= thresholds.SMALL_MAX_PAIRS:
-        return dimensions < thresholds.SMALL_WIDE or thread_count(pairs * dimensions / 30) == 1
+def whole_matrix_pays(sets: int, rows: int, columns: int, dimensions: int) -> bool:
+    rows, columns = rows + -rows % _BLOCK, columns + -columns % _BLOCK
     return (
-        dimensions >= thresholds.SMALL_WIDE
-        and pairs <= thresholds.SMALL_WIDE_MAX_PAIRS
-        and sets * pairs <= 16 * thresholds.SMALL_WIDE_MAX_PAIRS
-        and thread_count(sets * pairs * dimensions / 30) == 1
+        rows <= thresholds.SMALL_MAX_POINTS >= columns
+        and sets * rows * (columns - 2 * dimensions) <= thresholds.SMALL_MAX_PAIRS
+        and sets * rows * columns <= thresholds.SMALL_MAX_KEPT
+        and thread_count(sets * rows * columns * dimensions * _NANOSECONDS_PER_COORDINATE) == 1
     )
 
 
@@ -72,6 +73,14 @@ class WholeMatrix:
         fields = np.empty((sets, 3 if self.joint else 1, self.weights.shape[1], count))
         self._squared = _fill_fields(*self._arguments, leave_one_out, fields)
         return fields
+
+    def shift_rows(self, fields: Array, least: float) -> Array:
+        """Between two sets, take the rows whose field is below `least` relative to their largest
+        term, in the fields and in the backward pass. Return those terms' exponents, (B, N)."""
+        x, y, sigma, _, weights, *_ = self._arguments
+        shifts = np.zeros(x.shape[:2])
+        _shift_rows(x, y, sigma, weights, least, self._squared, fields, shifts)
+        return shifts
 
     def backward(
         self, by_fields: Array, rows: range, by_y: bool, by_sigma: bool
@@ -186,6 +195,38 @@ def _fill_gradients(
             for block in range(low // lanes, (high + lanes - 1) // lanes):
                 pulls = _pull(terms, at + block, points[v], block, points[partner], (x, y)[partner])
                 _unpack(pulls, parts[v], sigmas[v], nan_or_zero, s, block, result)
+
+
+@jit_reordered
+def _shift_rows(
+    x: Array, y: Array, sigma: Array, weights: Array, least: float,
+    squared: Array, fields: Array, shifts: Array,
+) -> None:  # fmt: skip
+    """Their distances are taken again in float64. Their excess over the least fits float32."""
+    (sets, count, dimensions), columns, lanes = x.shape, y.shape[1], squared.shape[2]
+    again, scales = np.empty(columns), np.empty(dimensions)
+    for s in range(sets):
+        for k in range(dimensions):
+            scales[k] = 0.5 / sigma[s, k if sigma.shape[1] > 1 else 0]
+        mantissa = math.frexp(sigma[s, 0])[0] if sigma.shape[1] == 1 else 1.0  # see `split_scale`
+        for i in range(count):
+            if not fields[s, 0, 0, i] < least:
+                continue
+            nearest, field, block = math.inf, 0.0, s * (len(squared) // sets) + i // lanes
+            for j in range(columns):
+                total = 0.0
+                for k in range(dimensions):
+                    t = (np.float64(x[s, i, k]) - y[s, j, k]) * scales[k]
+                    total += t * t
+                again[j], nearest = (
+                    total,
+                    total if weights[s, 0, j] and total < nearest else nearest,
+                )
+            for j in range(columns):
+                excess = again[j] - nearest if weights[s, 0, j] else 0.0
+                squared[block, j, i % lanes] = excess * mantissa * mantissa
+                field += weights[s, 0, j] * math.exp(-excess) if excess < 700 else 0.0
+            fields[s, 0, 0, i], shifts[s, i] = field, -nearest
 
 
 @jit_helper
