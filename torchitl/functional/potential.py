@@ -130,6 +130,7 @@ def parzen_log_density(
     return p.result(p.log_field(queries) + per_sample(p.log_normaliser()))
 
 
+@at_once(AtPoints)
 def information_forces(
     x: Tensor, sigma: Sigma, *, at: Tensor | None = None, weights: Tensor | None = None
 ) -> Tensor:

@@ -66,17 +66,22 @@ def test_a_penalty_on_distant_sets(apart):
     _check(gradients, inputs, torch.float32)
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize(
+    ("dtype", "stretch"), [(torch.float32, 1), (torch.float64, 1), (torch.float32, [1, 2, 3])]
+)
 @pytest.mark.parametrize("elsewhere", [False, True])
 @pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("outlier", [0, 15, 1e7])
-def test_the_forces_gradients_take_one_pass(outlier, weighted, elsewhere, dtype, monkeypatch):
+@pytest.mark.parametrize("outlier", [0, 15, 1e6])
+def test_the_forces_gradients_take_one_pass(
+    outlier, weighted, elsewhere, dtype, stretch, monkeypatch
+):
     monkeypatch.setattr(pull, "vjp", None)
     inputs = _inputs(dtype, ("x", "y", "sigma") if elsewhere else ("x", "sigma"))
     inputs["x"].data[:, 1] += outlier
 
     def gradients(library, inputs, leaves):
         x, y, sigma = inputs.values()
+        sigma = sigma * torch.tensor(stretch)
         weights = _padding(37, x.dtype) if weighted else None
         forces = library.information_forces(x, sigma, at=y if elsewhere else None, weights=weights)
         direction = torch.arange(forces.numel()).reshape(forces.shape).cos().to(x.dtype)

@@ -8,7 +8,6 @@ from torchitl.kernels.numba.fast_forms.errors import correntropy, entropy, mee
 from torchitl.kernels.numba.fast_forms.gram import cka, gram, linear_gram
 from torchitl.kernels.numba.fast_forms.pair_median import pair_median
 from torchitl.kernels.numba.fast_forms.pairwise_forces import pairwise_forces
-from torchitl.kernels.numba.fast_forms.pull import pull
 from torchitl.kernels.numba.fast_forms.rms_width import rms_width
 from torchitl.kernels.numba.fast_forms.slopes import field_slope, mmd_slope, total_slope
 from torchitl.kernels.numba.fast_forms.spectral_entropy import (
@@ -31,7 +30,6 @@ from torchitl.kernels.operations.mee import MEE, ErrorEntropy, MEEOfEach, MEEWit
 from torchitl.kernels.operations.mmd import MMD, MMDSlope
 from torchitl.kernels.operations.pair_median import PairMedian
 from torchitl.kernels.operations.pairwise_forces import PairwiseForces
-from torchitl.kernels.operations.pull import Pull
 from torchitl.kernels.operations.rms_width import RmsWidth
 from torchitl.kernels.operations.rule_width import RuleWidth
 from torchitl.kernels.operations.shared import SharedFields
@@ -67,7 +65,6 @@ BACKEND = Backend(
         FieldSlope: field_slope,
         TotalSlope: total_slope,
         MMDSlope: mmd_slope,
-        Pull: pull,
         SharedFields: sums.shared_fields,
         MEE: mee.loss,
         MEEWithWidths: mee.loss,

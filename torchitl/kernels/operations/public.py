@@ -48,12 +48,16 @@ class AtPoints(NamedTuple):
     def is_plain(self) -> bool:
         x, sigma, at, weights, name = self
         if at is None:
-            return name == "potential_field" and _is_set(x, sigma, weights)
+            return name != "parzen_log_density" and _is_set(x, sigma, weights)
         return _is_set(x, sigma, weights) and _shares_space(at, x)
+
+    def result_shape(self) -> tuple[int, ...]:
+        rows = self.x if self.at is None else self.at
+        return rows.shape if self.name == "information_forces" else _per_sample(rows)
 
     def empty_result(self) -> Tensor:
         rows = self.x if self.at is None else self.at
-        return rows.new_empty(_per_sample(rows), dtype=result_dtype(self.x, rows))
+        return rows.new_empty(self.result_shape(), dtype=result_dtype(self.x, rows))
 
 
 class OfTwoSets(NamedTuple):

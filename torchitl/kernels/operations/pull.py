@@ -13,13 +13,13 @@ from torchitl._core.inputs import with_batch
 from torchitl.kernels.backends import use_backend
 from torchitl.kernels.by_rows import Run, by_rows, can_go_by_rows
 from torchitl.kernels.engine import Operation
-from torchitl.kernels.interface import Backend, Pullback, Result, Wanted, map_tensors
+from torchitl.kernels.interface import Backend, Result, Wanted, map_tensors
 from torchitl.kernels.operations.broadcast import against_shared, has_other_batch, width_for
 from torchitl.kernels.operations.shared import log_channel_fields
 from torchitl.kernels.pairs import Moments, Need, Pairs, Width
 from torchitl.kernels.torch import tiled
 
-NEED = Need(order=1, rows=True, logs=True)
+_NEED = Need(order=1, rows=True, logs=True)
 # In σ. Within it, float64 fields have digits to spare for a gradient of this dtype.
 _MAX_EXTENT = {torch.float32: 1e5, torch.float64: 1e2}
 
@@ -73,7 +73,7 @@ def _reference(pull: Pull) -> Tensor:
 
 
 def _value(moments: Any, pull: Pull) -> Tensor:
-    return pull.from_moments(moments(pull.pairs(), NEED))
+    return pull.from_moments(moments(pull.pairs(), _NEED))
 
 
 def _runs(pull: Pull) -> list[Run]:
@@ -82,17 +82,12 @@ def _runs(pull: Pull) -> list[Run]:
 
 
 def _with_pullback(pull: Pull, wanted: Wanted, backend: Backend) -> Result:
-    value = pull.from_moments(backend.moments(pull.pairs(), NEED))
-    return value, portable_pullback(pull, wanted, backend.name)
-
-
-def portable_pullback(pull: Pull, wanted: Wanted, backend: str) -> Pullback:
-    """The gradients need mixed second moments, which `moments` does not give."""
+    """The gradients need mixed second moments, which no back end has."""
 
     def pullback(grad: Tensor) -> Mapping[str, Tensor]:
         if _fields_are_exact(pull):
             wide = map_tensors(Tensor.double, pull)
-            with use_backend(backend):
+            with use_backend(backend.name):
                 gradients = vjp(_through_fields, wide, wanted)[1](grad.double())
             # A sample with no other beside it has a field of 0, and that has no logarithm.
             if all(each.isfinite().all() for each in gradients.values()):
@@ -103,7 +98,7 @@ def portable_pullback(pull: Pull, wanted: Wanted, backend: str) -> Pullback:
             totals = {name: totals[name] + part for name, part in parts.items()}
         return totals
 
-    return pullback
+    return pull.from_moments(backend.moments(pull.pairs(), _NEED)), pullback
 
 
 def _fields_are_exact(pull: Pull) -> bool:

@@ -16,16 +16,14 @@ from torchitl.kernels.operations.log_sum import FieldSlope, TotalSlope
 from torchitl.kernels.operations.mmd import MMDSlope, distinct_pairs
 from torchitl.kernels.pairs import Width
 
-_MOVABLE = {"x", "y", "sigma", "log_scale"}
-
 
 def field_slope(arguments: FieldSlope, wanted: Wanted) -> Result | None:
     """It declines sums below `LEAST_SUM`."""
     field, along = arguments
     x, y, sigma, _, weights, _, leave_one_out = field
-    if not has_slopes(x, sigma, (*along, *wanted)):
+    if not _has_slopes(x, sigma, (*along, *wanted)):
         return None
-    pairs, directions = as_job(x, y, sigma, weights), _as_arrays(along, x)
+    pairs, directions = _as_job(x, y, sigma, weights), _as_arrays(along, x)
     for size in range(x.itemsize, 9, 4):
         job = Slopes.of(pairs, directions, size)
         totals, sloped = job.sums().transpose(1, 0, 2)
@@ -39,7 +37,7 @@ def field_slope(arguments: FieldSlope, wanted: Wanted) -> Result | None:
     def pullback(grad: Tensor) -> dict[str, Tensor]:
         g = as_array(grad, slopes.shape)
         found = job.gradients(g / totals, slopes, (g * slopes).sum(1, keepdims=True))
-        return as_tensors(found, field, wanted)
+        return _as_tensors(found, field, wanted)
 
     return torch.from_numpy(slopes.reshape(x.shape[:-1])), pullback
 
@@ -48,7 +46,7 @@ def total_slope(arguments: TotalSlope, wanted: Wanted) -> Result | None:
     """It declines sums below `LEAST_SUM`. They and their slopes are known, which spares a pass."""
     total, along, value, gradients = arguments
     x, y, sigma, row_weights, column_weights, _, _ = total
-    if not has_slopes(x, sigma, wanted):
+    if not _has_slopes(x, sigma, wanted):
         return None
     sums = np.exp(value.numpy(force=True), dtype=np.float64).reshape(-1, 1)
     least = sums.min()
@@ -58,11 +56,11 @@ def total_slope(arguments: TotalSlope, wanted: Wanted) -> Result | None:
     slopes = _slopes(directions, gradients)
 
     def pullback(grad: Tensor) -> dict[str, Tensor]:
-        pairs = as_job(x, y, sigma, row_weights if y is None else column_weights)
+        pairs = _as_job(x, y, sigma, row_weights if y is None else column_weights)
         job = Slopes.of(pairs, directions, x.itemsize if least >= LEAST_SUM[4] else 8)
         g = grad.numpy().reshape(sums.shape)
         found = job.gradients(_shares(x, row_weights), slopes, g * slopes, g / sums)
-        return as_tensors(found, total, wanted)
+        return _as_tensors(found, total, wanted)
 
     return torch.from_numpy(slopes.reshape(value.shape)), pullback
 
@@ -70,13 +68,13 @@ def total_slope(arguments: TotalSlope, wanted: Wanted) -> Result | None:
 def mmd_slope(arguments: MMDSlope, wanted: Wanted) -> Result | None:
     """See `FastForm`."""
     mmd, along, value, gradients = arguments
-    if not has_slopes(mmd.x, mmd.sigma, wanted):
+    if not _has_slopes(mmd.x, mmd.sigma, wanted):
         return None
     directions = _as_arrays(along, mmd.x)
     slopes = _slopes(directions, gradients)
 
     def pullback(grad: Tensor) -> dict[str, Tensor]:
-        g, both = grad.numpy().reshape(slopes.shape), as_job(*mmd[:3], mmd.weights_y)
+        g, both = grad.numpy().reshape(slopes.shape), _as_job(*mmd[:3], mmd.weights_y)
         found = {"x": 0, "y": 0, "sigma": -2 * g * slopes / both.sigma}
 
         def add(pairs: Job, names: dict[str, str], shares: Any, factor: Any) -> None:
@@ -94,29 +92,27 @@ def mmd_slope(arguments: MMDSlope, wanted: Wanted) -> Result | None:
         for name, points, weights in ("x", mmd.x, mmd.weights_x), ("y", mmd.y, mmd.weights_y):
             if name in wanted or "sigma" in wanted:
                 mass = distinct_pairs(points, weights) if mmd.unbiased else 1.0
-                pairs = as_job(points, None, mmd.sigma, weights)
+                pairs = _as_job(points, None, mmd.sigma, weights)
                 add(pairs, {"x": name}, _shares(points, weights), 1 / as_widths(mass, len(g)))
-        return as_tensors(found, mmd, wanted)
+        return _as_tensors(found, mmd, wanted)
 
     return torch.from_numpy(slopes.reshape(value.shape)), pullback
 
 
-def has_slopes(x: Tensor, sigma: Width, moving: Iterable[str]) -> bool:
+def _has_slopes(x: Tensor, sigma: Width, moving: Iterable[str]) -> bool:
     """There are none for a width per coordinate, or by weights."""
     is_stretched = not isinstance(sigma, float) and sigma.shape[-1] > 1
-    return x.numel() > 0 and not is_stretched and _MOVABLE.issuperset(moving)
+    return x.numel() > 0 and not is_stretched and {"x", "y", "sigma"}.issuperset(moving)
 
 
-def as_job(
-    x: Tensor, y: Tensor | None, sigma: Width, weights: Tensor | None, keep: bool = False
-) -> Job:
-    """See `as_array` for `keep`."""
+def _as_job(x: Tensor, y: Tensor | None, sigma: Width, weights: Tensor | None) -> Job:
+    """For use within one backward pass."""
     shape = math.prod(x.shape[:-2]), -1, x.shape[-1]
     return Job(
-        as_array(x, shape, keep=keep),
-        None if y is None else as_array(y, shape, keep=keep),
+        as_array(x, shape, keep=False),
+        None if y is None else as_array(y, shape, keep=False),
         as_widths(sigma, shape[0]),
-        None if weights is None else as_array(weights, shape[:2], keep=keep),
+        None if weights is None else as_array(weights, shape[:2], keep=False),
     )
 
 
@@ -138,6 +134,6 @@ def _shares(x: Tensor, weights: Tensor | None) -> Array | float:
     return 1 / x.shape[-2] if weights is None else as_array(weights, (-1, x.shape[-2]), keep=False)
 
 
-def as_tensors(found: Mapping[str, Any], arguments: Any, wanted: Wanted) -> dict[str, Tensor]:
+def _as_tensors(found: Mapping[str, Any], arguments: Any, wanted: Wanted) -> dict[str, Tensor]:
     shapes = {name: getattr(arguments, name).shape for name in wanted}
     return {name: torch.from_numpy(found[name].reshape(shape)) for name, shape in shapes.items()}

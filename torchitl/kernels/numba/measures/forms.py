@@ -14,6 +14,7 @@ from torchitl._core.jit import jit
 from torchitl.kernels.interface import FastForm, Result, Wanted
 from torchitl.kernels.numba.arrays import Array, Declined, as_array
 from torchitl.kernels.numba.measures import fields
+from torchitl.kernels.numba.measures.forces import forces
 from torchitl.kernels.numba.measures.mmd import pooled_mmd
 from torchitl.kernels.numba.measures.space import Space, as_points
 from torchitl.kernels.numba.measures.totals import (
@@ -161,25 +162,37 @@ def at_points(call: AtPoints, wanted: Wanted) -> Result:
     dtype, logarithm = result_dtype(call.x, rows), call.name == "parzen_log_density"
     names, narrowing = _X if call.at is None else ("x", "at"), _HALF_VARIANCE if logarithm else 1.0
     space = Space(call, names, _WEIGHTS, "sigma", wanted, dtype, narrowing, seen=1)
-    if space.is_stretched:
-        raise Declined  # that gradient may prove inexact, and a backward pass cannot decline
     if wanted:
         space.points = [each.copy() for each in space.points]
-    logs, pull_back = fields.log_field(space, rows=len(names) - 1, columns=0)
     log_unit = space.log_normaliser() if logarithm else _log_unit([space])
-    values, shapes = logs + log_unit[:, None], _shapes(call, wanted)
-    values = values if logarithm else np.exp(values)
+    if call.name == "information_forces":
+        values, pull_back = forces(space, log_unit)
+    else:
+        values, pull_back = _field(space, log_unit, logarithm)
+    shapes = _shapes(call, wanted)
 
     def pullback(grad: Tensor) -> dict[str, Tensor]:
-        by_values = as_array(grad, values.shape, keep=False)
-        by_logs = by_values.astype(np.float64) if logarithm else by_values * values
-        pull_back(by_logs)
         gradients: dict[str, Array] = {}
-        space.add_gradients(by_logs.sum(1) if space.varies else None, gradients)
+        space.add_gradients(pull_back(as_array(grad, values.shape, keep=False)), gradients)
         return {name: _as_gradient(gradients[name], shapes[name]) for name in gradients}
 
-    shape = rows.shape[:-1] or rows.shape
-    return torch.from_numpy(values.astype(_ARRAY_DTYPES[dtype]).reshape(shape)), pullback
+    value = values.astype(_ARRAY_DTYPES[dtype]).reshape(call.result_shape())
+    return torch.from_numpy(value), pullback
+
+
+def _field(space: Space, log_unit: Array, logarithm: bool) -> tuple[Array, Callable[[Array], Any]]:
+    """As `forces`."""
+    if space.is_stretched:
+        raise Declined  # that gradient may prove inexact, and a backward pass cannot decline
+    logs, of_logs = fields.log_field(space, rows=len(space.points) - 1, columns=0)
+    values = logs + log_unit[:, None] if logarithm else np.exp(logs + log_unit[:, None])
+
+    def pull_back(by_values: Array) -> Array | None:
+        by_logs = by_values.astype(np.float64) if logarithm else by_values * values
+        of_logs(by_logs)
+        return by_logs.sum(1) if space.varies else None
+
+    return values, pull_back
 
 
 @_declining
