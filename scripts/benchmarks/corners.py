@@ -65,17 +65,34 @@ def _penalty_step(entropy: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[]
     return _step(lambda x: torch.autograd.grad(entropy(x), x, create_graph=True)[0].square(), x)
 
 
+def _of_x(measure: Callable[..., Tensor], y: Tensor, sigma: float, x: Tensor) -> Tensor:
+    return measure(x, y, sigma)
+
+
+def _race_penalties(
+    ours: Callable[[Tensor], Tensor], dense: Callable[[Tensor], Tensor], x: Tensor
+) -> list[str]:
+    steps = {"ours": _penalty_step(ours, x), "dense": _penalty_step(dense, x)}
+    own, other = time_side_by_side(steps, 0.5).values()
+    return [milliseconds(own), f"{other / own:.1f}"]
+
+
 def penalty() -> None:
-    dense = peers.Dense(peers.by_product)
-    print_header("gradient penalty: N", "d", "ms", "dense torch, ms", "speed-up")
+    dense, names = peers.Dense(peers.by_product), ("quadratic_entropy", "mmd", "cs_divergence")
+    titles = [title for name in names for title in (f"`{name}`: ms", "speed-up")]
+    print_header("gradient penalty: N", "d", *titles)
     for count, dimensions in [(64, 64), (256, 64), (2048, 3), (2048, 64), (1024, 512)]:
-        x, sigma = torch.randn(count, dimensions), dimensions**0.5 / 2
-        steps = {
-            "ours": _penalty_step(partial(F.quadratic_entropy, sigma=sigma), x),
-            "dense": _penalty_step(lambda x, sigma=sigma: dense.quadratic_entropy(x, x, sigma), x),
-        }
-        ours, other = time_side_by_side(steps, 0.5).values()
-        print_row([count, dimensions, *map(milliseconds, (ours, other)), f"{other / ours:.1f}"])
+        (x, y), sigma, row = torch.randn(2, count, dimensions), dimensions**0.5 / 2, []
+        for name in names:
+            others = {} if name == "quadratic_entropy" else {"y": y}
+            ours = partial(getattr(F, name), **others, sigma=sigma)
+            row += _race_penalties(ours, partial(_of_x, getattr(dense, name), y, sigma), x)
+        print_row([count, dimensions, *row])
+    print_header("`MEELoss`: N", "ms", "speed-up on the errors' entropy alone")
+    for count in (64, 256, 2048):
+        x, y = torch.randn(2, count, 1)
+        entropy = partial(_of_x, peers.Dense(peers.by_differences).mee_loss, y, 0.5)
+        print_row([count, *_race_penalties(partial(torchitl.MEELoss(), target=y), entropy, x)])
     gradient = partial(torch.func.grad(torchitl.MEELoss()), *torch.randn(2, 32_768))
     (seconds,) = time_side_by_side({"ours": gradient}).values()
     print(f"\n`torch.func.grad` of `MEELoss` on 32,768 errors takes {milliseconds(seconds)} ms.")

@@ -32,7 +32,7 @@ def map_tensors(change: Callable[[Tensor], Tensor], arguments: Any) -> Any:
 
 def per_set_factor(grad: Tensor, slopes: Tensor) -> Tensor:
     """The gradient by each set's value, shaped to multiply that set's slopes."""
-    return grad[(..., *[None] * (slopes.ndim - grad.ndim))]
+    return grad[(..., *[None] * (slopes.ndim - grad.ndim))] if grad.ndim else grad
 
 
 class NotYetChecked(RuntimeError):

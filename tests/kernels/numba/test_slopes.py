@@ -72,9 +72,7 @@ def test_a_penalty_on_distant_sets(apart):
 @pytest.mark.parametrize("elsewhere", [False, True])
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("outlier", [0, 15, 1e6])
-def test_the_forces_gradients_take_one_pass(
-    outlier, weighted, elsewhere, dtype, stretch, monkeypatch
-):
+def test_the_forces_gradients(outlier, weighted, elsewhere, dtype, stretch, monkeypatch):
     monkeypatch.setattr(pull, "vjp", None)
     inputs = _inputs(dtype, ("x", "y", "sigma") if elsewhere else ("x", "sigma"))
     inputs["x"].data[:, 1] += outlier

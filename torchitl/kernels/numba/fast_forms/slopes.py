@@ -27,7 +27,7 @@ def field_slope(arguments: FieldSlope, wanted: Wanted) -> Result | None:
     for size in range(x.itemsize, 9, 4):
         job = Slopes.of(pairs, directions, size)
         totals, sloped = job.sums().transpose(1, 0, 2)
-        totals = totals + (0 if job.cross or leave_one_out else job.weights[:, : x.shape[-2]])
+        totals = totals + (0 if job.cross or leave_one_out else job.weights)
         if (totals >= LEAST_SUM[size]).all():
             break
     else:
@@ -36,8 +36,8 @@ def field_slope(arguments: FieldSlope, wanted: Wanted) -> Result | None:
 
     def pullback(grad: Tensor) -> dict[str, Tensor]:
         g = as_array(grad, slopes.shape)
-        found = job.gradients(g / totals, slopes, (g * slopes).sum(1, keepdims=True))
-        return _as_tensors(found, field, wanted)
+        found = job.gradients(g / totals, slopes, 1.0)
+        return _as_tensors(found, field, wanted, g, slopes, job.sigma)
 
     return torch.from_numpy(slopes.reshape(x.shape[:-1])), pullback
 
@@ -59,8 +59,8 @@ def total_slope(arguments: TotalSlope, wanted: Wanted) -> Result | None:
         pairs = _as_job(x, y, sigma, row_weights if y is None else column_weights)
         job = Slopes.of(pairs, directions, x.itemsize if least >= LEAST_SUM[4] else 8)
         g = grad.numpy().reshape(sums.shape)
-        found = job.gradients(_shares(x, row_weights), slopes, g * slopes, g / sums)
-        return _as_tensors(found, total, wanted)
+        found = job.gradients(_shares(x, row_weights), slopes, g / sums)
+        return _as_tensors(found, total, wanted, g, slopes, job.sigma)
 
     return torch.from_numpy(slopes.reshape(value.shape)), pullback
 
@@ -75,7 +75,7 @@ def mmd_slope(arguments: MMDSlope, wanted: Wanted) -> Result | None:
 
     def pullback(grad: Tensor) -> dict[str, Tensor]:
         g, both = grad.numpy().reshape(slopes.shape), _as_job(*mmd[:3], mmd.weights_y)
-        found = {"x": 0, "y": 0, "sigma": -2 * g * slopes / both.sigma}
+        found: dict[str, Any] = {"x": 0, "y": 0, "sigma": 0}
 
         def add(pairs: Job, names: dict[str, str], shares: Any, factor: Any) -> None:
             own = {role: directions[name] for role, name in names.items() if name in directions}
@@ -83,7 +83,7 @@ def mmd_slope(arguments: MMDSlope, wanted: Wanted) -> Result | None:
                 if "sigma" in directions:
                     own["sigma"] = directions["sigma"] * scale
                 job = Slopes.of(pairs._replace(sigma=both.sigma * scale), own, mmd.x.itemsize)
-                parts = job.gradients(shares, 0.0, 0.0, g * factor / len(mmd.scales))
+                parts = job.gradients(shares, 0.0, g * factor / len(mmd.scales))
                 found["sigma"] += parts["sigma"] * scale
                 for role, name in names.items():
                     found[name] += parts[role]
@@ -94,7 +94,7 @@ def mmd_slope(arguments: MMDSlope, wanted: Wanted) -> Result | None:
                 mass = distinct_pairs(points, weights) if mmd.unbiased else 1.0
                 pairs = _as_job(points, None, mmd.sigma, weights)
                 add(pairs, {"x": name}, _shares(points, weights), 1 / as_widths(mass, len(g)))
-        return _as_tensors(found, mmd, wanted)
+        return _as_tensors(found, mmd, wanted, g, slopes, both.sigma)
 
     return torch.from_numpy(slopes.reshape(value.shape)), pullback
 
@@ -134,6 +134,11 @@ def _shares(x: Tensor, weights: Tensor | None) -> Array | float:
     return 1 / x.shape[-2] if weights is None else as_array(weights, (-1, x.shape[-2]), keep=False)
 
 
-def _as_tensors(found: Mapping[str, Any], arguments: Any, wanted: Wanted) -> dict[str, Tensor]:
+def _as_tensors(
+    found: dict[str, Array], arguments: Any, wanted: Wanted, g: Array, slopes: Array, sigma: Array
+) -> dict[str, Tensor]:
+    """It completes the gradient by σ."""
+    if "sigma" in wanted:
+        found["sigma"] -= 2 * np.einsum("si,si->s", g, slopes)[:, None] / sigma
     shapes = {name: getattr(arguments, name).shape for name in wanted}
     return {name: torch.from_numpy(found[name].reshape(shape)) for name, shape in shapes.items()}

@@ -18,7 +18,7 @@ _NEED = Need(order=1, rows=True, logs=True)
 _SERIES_HANDICAP = 4  # for these gradients, it takes so many times the points to win
 _MAX_EXTENT = 1e7  # in σ. Within it, float64 has digits to spare for float32 points divided by σ.
 # By bytes per number: it stands in for 0, and is too small to show.
-_LEAST_WEIGHT = {4: np.float32(1e-16), 8: np.float64(1e-100)}
+_LEAST_WEIGHT: dict[int, Any] = {4: np.float32(1e-16), 8: np.float64(1e-100)}
 
 
 @np.errstate(all="ignore")  # NaN and inf pass silently, as in torch
@@ -38,30 +38,31 @@ def forces(space: Space, log_unit: Array) -> tuple[Array, Callable[[Array], Any]
     values = sums.first * (scales[:, :, None] / (-job.mass * widths))
 
     def pull_back(along: Array) -> Any:
-        by_unit = np.einsum("sik,sik->sk", along, values) if space.varies else np.zeros(unit.shape)
-        pairs, total = job, np.add.reduce(by_unit, 1, keepdims=True)
+        pairs, given = job, along
         if stretched:
             divided = [each / widths for each in space.points]
-            pairs = Job(
-                divided[-1], None if alone else divided[0], np.ones(unit.shape), job.weights
-            )
-            along = along / widths
+            pairs = job._replace(x=divided[-1], sigma=np.ones(unit.shape))
+            pairs, along = pairs if alone else pairs._replace(y=divided[0]), along / widths
         itemsize = pairs.x.itemsize if shifts is None else 8
         shares: Any = 0.5 if alone else 1.0
         if alone and job.weights is not None:  # along g / b, one visit to a pair serves both ends
             weights = np.maximum(job.weights, _LEAST_WEIGHT[itemsize])
             pairs, shares = pairs._replace(weights=weights), weights / 2
             along = along / weights[:, :, None]
-        found = Slopes.of(pairs, {"x": along}, itemsize).gradients(shares, 0.0, total, unit)
-        by_points, by_sigma = [found["x"]] if alone else [found["y"], found["x"]], found["sigma"]
+        found = Slopes.of(pairs, {"x": along}, itemsize).gradients(shares, 0.0, unit)
+        by_points = [found["x"]] if alone else [found["y"], found["x"]]
+        for index, each in enumerate(by_points):
+            space.add(index, each / widths if stretched else each)
+        if not space.varies:
+            return None
+        products = np.einsum("sik,sik->sk", given, values)
+        by_log_unit, space.is_stretched = products.sum(1), False  # `by_sigma` is filled here
         if stretched:  # to widen σ along a coordinate is to draw all points together along it
             drawn = sum((a * b).sum(1) for a, b in zip(divided, by_points, strict=True))
-            by_points = [each / widths for each in by_points]
-            by_sigma = -(drawn + by_unit) / space.sigma
-        space.by_sigma, space.widens = by_sigma, True
-        for index, each in enumerate(by_points):
-            space.add(index, each)
-        return total[:, 0]
+            space.by_sigma = -(drawn + products) / space.sigma
+        else:
+            space.by_sigma = found["sigma"] - 2 * by_log_unit[:, None] / space.sigma
+        return by_log_unit
 
     return values, pull_back
 

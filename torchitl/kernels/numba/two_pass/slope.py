@@ -8,6 +8,7 @@ the mean of s under its terms. With g the gradient by the slopes, and Z the rows
     by x_i: -Σ_j (Q w + (R - 2τQ) t) / σ,    by σ: 2 Σ_ij ((R - τQ) |t|² - Q s) / σ
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
@@ -15,7 +16,7 @@ import numpy as np
 
 from torchitl._core.jit import jit, jit_helper, not_unrolled
 from torchitl.kernels.numba import schedule
-from torchitl.kernels.numba.arrays import Array, Extent, Job
+from torchitl.kernels.numba.arrays import Array, Extent, Job, as_widths
 from torchitl.kernels.numba.direct import strips
 from torchitl.kernels.numba.direct.strips import LOG2_E, Place, columns_of, place_of, rows_of
 from torchitl.kernels.numba.packing import add_unpacked, packed_zeros
@@ -27,7 +28,7 @@ from torchitl.kernels.numba.simd.lane_memory import (
     load_row,
     store,
 )
-from torchitl.kernels.numba.simd.lanes import ROW_BYTES, ROWS, lanes_of
+from torchitl.kernels.numba.simd.lanes import ROWS, lane_count, lanes_of
 from torchitl.kernels.numba.two_pass import field_sweeps
 from torchitl.kernels.numba.two_pass.field_sweeps import Both
 
@@ -43,9 +44,11 @@ class Slopes(NamedTuple):
     along_y: Array
     sigma: Array  # (B, 1)
     tau: Array  # (B, 1)
-    weights: Array  # (B, M), padded to whole blocks
+    weights: Array  # (B, M), or (B, 1) if they are equal. float64, as σ and τ are
     cross: bool
-    by_rows: Array  # (B, 2, N), padded: g / Z, and that times -slope. Empty in the first pass.
+    factors: Any = None  # these three belong to one pass: see `gradients`
+    slopes: Any = None
+    scale: Any = None
 
     @classmethod
     def of(cls, job: Job, along: Mapping[str, Array], itemsize: int) -> Self:
@@ -53,46 +56,43 @@ class Slopes(NamedTuple):
         kind, sides = _KINDS[itemsize], []
         for name, points in ("x", job.x), ("y", job.y):
             if points is not None:
-                own = along[name].reshape(points.shape) if name in along else np.zeros_like(points)
+                own = along[name].reshape(points.shape) if name in along else np.zeros(points.shape)
                 sides.append((points.astype(kind, copy=False), own.astype(kind, copy=False)))
         (x, along_x), (y, along_y) = sides[0], sides[-1]
         sets, count, _ = y.shape
         tau = along["sigma"] / job.sigma if "sigma" in along else np.zeros((sets, 1))
-        weights = np.zeros((sets, count + -count % (ROW_BYTES // itemsize)), kind)
-        weights[:, :count] = 1 / count if job.weights is None else job.weights
-        none = np.empty((sets, 0, 0), kind)
-        return cls(x, y, along_x, along_y, job.sigma, tau, weights, len(sides) > 1, none)
+        weights = _per_set(1 / count if job.weights is None else job.weights, sets)
+        return cls(x, y, along_x, along_y, job.sigma, tau, weights, len(sides) > 1)
 
     def sums(self) -> Array:
         """The first pass: each row's `Σ b K` and `Σ b K s` without the diagonal, (B, 2, N)."""
-        sums, none = self._per_row(np.float64), self.by_rows
-        self._sweep(sums, none, none, np.zeros(self.sigma.shape))
-        return sums[:, :, : self.x.shape[1]]
+        (sets, count, _), kind = self.x.shape, self.x.dtype
+        sums = np.zeros((sets, 2, count + -count % lane_count(kind)))
+        none, no_points = np.empty((sets, 0)), np.empty((sets, 0, 0), kind)
+        self._sweep((none, none, self.sigma), sums, no_points, no_points, np.zeros((sets, 1)))
+        return sums[:, :, :count]
 
-    @np.errstate(all="ignore")  # NaN and inf pass silently, as in torch
-    def gradients(
-        self, factors: Any, slopes: Any, total: Any, scale: Any = 1.0
-    ) -> dict[str, Array]:
-        """The second pass. The factors times the (B, 1) scale are g / Z, and broadcast to (B, N)
-        as the slopes do. `total` is `Σ Q s`, (B, 1)."""
-        x, sigma, none = self.x, self.sigma, self.by_rows
-        by_rows, radial = self._per_row(x.dtype), np.zeros(sigma.shape)
-        by_rows[:, 0, : x.shape[1]], by_rows[:, 1, : x.shape[1]] = factors, -slopes * factors
-        by_x = np.zeros(x.shape, x.dtype)
-        by_y = np.zeros(self.y.shape, x.dtype) if self.cross else none
-        Slopes(*self[:-1], by_rows)._sweep(np.empty(none.shape), by_x, by_y, radial)
-        unit = (-scale / sigma).astype(x.dtype)[:, None]
-        by_sigma = 2 * (radial * scale - total) / sigma
-        return {"x": np.multiply(by_x, unit, by_x), "y": by_y * unit, "sigma": by_sigma}
+    def gradients(self, factors: Any, slopes: Any, scale: Any) -> dict[str, Array]:
+        """The second pass. The factors times the (B, 1) scale are g / Z. They and the slopes are
+        numbers, (B, 1) or (B, N). The gradient by σ lacks its term in `Σ Q s`."""
+        x, sets = self.x, len(self.x)
+        found = {
+            "x": np.zeros(x.shape, x.dtype),
+            "y": np.zeros(self.y.shape if self.cross else (sets, 0, 0), x.dtype),
+            "sigma": np.zeros((sets, 1)),
+        }
+        by_rows = _per_set(factors, sets), _per_set(slopes, sets), _per_set(scale, sets)
+        self._sweep(by_rows, np.empty((sets, 0, 0)), *found.values())
+        return found
 
-    def _per_row(self, kind: Any) -> Array:
-        sets, count, _ = self.x.shape
-        return np.zeros((sets, 2, count + -count % (ROW_BYTES // self.x.itemsize)), kind)
-
-    def _sweep(self, *results: Array) -> None:
+    def _sweep(self, by_rows: tuple[Array, ...], *results: Array) -> None:
         sets, count, dimensions = self.x.shape
         extent = Extent(sets, count, self.y.shape[1], 2 * dimensions, not self.cross)
-        schedule.sweep(_visit, extent, self, results)
+        schedule.sweep(_visit, extent, Slopes(*self[:-3], *by_rows), results)
+
+
+def _per_set(values: Array | float, sets: int) -> Array:
+    return as_widths(values, sets) if type(values) is float else np.ascontiguousarray(values, float)
 
 
 def _visit(job: Slopes, size: int, listed: Array, *results: Array) -> None:
@@ -103,16 +103,24 @@ def _visit(job: Slopes, size: int, listed: Array, *results: Array) -> None:
 @not_unrolled
 def _add_pass(
     x: Array, y: Array, along_x: Array, along_y: Array, sigma: Array, tau: Array, weights: Array,
-    cross: bool, by_rows: Array, size: int, tiles: Array,
+    cross: bool, factors: Array, slopes: Array, scale: Array, size: int, tiles: Array,
     sums: Array, first_x: Array, first_y: Array, radial: Array,
 ) -> None:  # fmt: skip
-    """The first pass adds `Σ b K` and `Σ b K s` to `sums`, and the second adds to the rest."""
+    """The first pass has no factors, and adds to `sums`. The second adds to the rest."""
     lanes, slots = lanes_of(x), 1 + first_x.shape[2]
     strip = aligned_zeros((2, size // lanes, ROWS, lanes), x)
     mirror = packed_zeros(size, slots, lanes, x)
+    shares = aligned_zeros((y.shape[1] + lanes,), x)
+    by_rows = aligned_zeros((2 if factors.size else 0, x.shape[1] + lanes), x)
     for s in range(len(x)):
+        for j in range(y.shape[1]):
+            shares[j] = _entry(weights, s, j)
+        for i in range(x.shape[1] if factors.size else 0):
+            by_rows[0, i] = factor = _entry(factors, s, i)
+            by_rows[1, i] = -factor * _entry(slopes, s, i)
         points, parts, spoilt = field_sweeps.pack_both(x, y, sigma, sigma, s, cross)
         directions = field_sweeps.pack_both(along_x, along_y, sigma, sigma, s, cross)[0]
+        unit = scale[s, 0] / sigma[s, 0]
         totals = packed_zeros(x.shape[1], slots, lanes, sigma)
         column_totals = packed_zeros(y.shape[1], slots, lanes, sigma) if cross else totals
         for tile in range(len(tiles)):
@@ -122,8 +130,8 @@ def _add_pass(
                 field_sweeps.measure_distances(
                     points, 0, cross, parts[0], False, y.shape[1], at, strip[0]
                 )
-                radial[s, 0] += _weigh(
-                    points, directions, parts[0][0, 1, 0], tau[s, 0], weights[s], by_rows[s],
+                radial[s, 0] += 2 * unit * _weigh(
+                    points, directions, parts[0][0, 1, 0], tau[s, 0], shares, by_rows,
                     cross, at, strip,
                 )  # fmt: skip
                 for k in range(2):
@@ -133,14 +141,22 @@ def _add_pass(
                             rows, columns, None, None, at, strip[k], totals, mirror, start
                         )
                     else:
-                        field_sweeps.add_to_rows(strip[k], weights[s], at, sums[s, k])
+                        field_sweeps.add_to_rows(strip[k], shares, at, sums[s, k])
                         if not cross:
-                            field_sweeps.add_to_columns(strip[k], weights[s], at, sums[s, k])
+                            field_sweeps.add_to_columns(strip[k], shares, at, sums[s, k])
             strips.flush(mirror, start, end, x.shape[2], column_totals)
-        add_unpacked(totals, 1, parts[0], 1, spoilt, s, first_x)
-        add_unpacked(column_totals, 1, parts[0], 1, spoilt, s, first_y)
+        for k in range(x.shape[2]):  # the factor that `add_unpacked` takes for a power of 2
+            parts[0][0, 1, k] = -unit * math.sqrt(parts[0][0, 1, k])
+        for side in range(2):
+            packed, first = (column_totals, first_y) if side else (totals, first_x)
+            add_unpacked(packed, 1, parts[0], 2, spoilt, s, first)
         if sums.size:
             sums[s, 0, 0] += spoilt
+
+
+@jit_helper
+def _entry(values: Array, s: int, i: int) -> float:
+    return values[s, i if values.shape[1] > 1 else 0]
 
 
 @jit_helper
