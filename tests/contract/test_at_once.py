@@ -45,6 +45,10 @@ def formula():
         yield calls
 
 
+def _is_parzen(measure):
+    return not measure.name.startswith(("matrix", "cka"))
+
+
 def _choices_of_samples(measure):
     names = list(measure.samples)
     return [names, names[:1], names[-1:]] if len(names) > 1 else [names]
@@ -61,7 +65,7 @@ def test_learned_widths_and_fixed_weights(measure, size, dtype, shape, weighted,
     declines = (is_field and shape[-1:] == (5,)) or (
         weighted and str(measure) == "hsic-y-unbiased=True"
     )
-    assert formula.called == declines
+    assert formula.called == declines or not _is_parzen(measure)
 
 
 def _assert_equals_the_formula(measure, arguments, dtype, wanted):

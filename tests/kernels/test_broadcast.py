@@ -1,12 +1,15 @@
 """One set against a batch of sets."""
 
 import math
+import tracemalloc
 from unittest import mock
 
 import pytest
 import torch
 
+from tests.contract.checks import assert_near
 from torchitl import functional as F
+from torchitl.functional import _shared_set
 from torchitl.kernels.numba import schedule
 
 MEASURES = {
@@ -47,3 +50,50 @@ def test_compiled_and_mapped(mode):
     else:
         found = torch.compile(measure, fullgraph=True, backend="aot_eager")(batch, one)
     torch.testing.assert_close(found, measure(batch, one))
+
+
+UNSHARED = {
+    "cs": lambda batch, one, **w: F.cs_divergence(batch, one, "robust_rms", weights_x=w.get("of")),
+    "mmd": lambda batch, one, **w: F.mmd(
+        one, batch, "median", scales=(1, 2), weights_y=w.get("of")
+    ),
+    "density": lambda batch, one, **w: F.parzen_log_density(
+        batch, 4.0, at=one, weights=w.get("of")
+    ),
+}
+each_unshared = pytest.mark.parametrize("measure", UNSHARED.values(), ids=UNSHARED)
+
+
+@each_unshared
+@pytest.mark.parametrize("weights", [None, (7,), (2, 5, 7), (5, 7)], ids=str)
+@pytest.mark.parametrize("order", [1, 2])
+def test_sums_that_cannot_share_it_equal_one_call_for_each_set(
+    measure, weights, order, monkeypatch
+):
+    monkeypatch.setattr(_shared_set, "_REPEATED_ELEMENTS", 3 * 60)
+    batch, one = (torch.randn(s).double().requires_grad_() for s in [(2, 5, 7, 3), (20, 3)])
+    weights = weights and torch.rand(weights).double()
+    own = [None] * 10 if weights is None else weights.expand(2, 5, 7).flatten(0, 1)
+    each = [measure(x, one, of=w) for x, w in zip(batch.flatten(0, 1), own, strict=True)]
+    results = []
+    for value in measure(batch, one, of=weights), torch.stack(each).unflatten(0, (2, 5)):
+        gradients = torch.autograd.grad(value.sin().sum(), (batch, one), create_graph=order > 1)
+        if order > 1:
+            gradients = torch.autograd.grad(gradients[0].square().sum(), (batch, one))
+        results.append((value, *gradients))
+    for found, expected in zip(*results, strict=True):
+        assert_near(found, expected, 1e-10)
+
+
+@each_unshared
+def test_their_memory_does_not_grow_with_the_batch_times_the_shared_set(measure):
+    batch, one = (
+        torch.randn(256, 2, 1024, requires_grad=True),
+        torch.randn(64, 1024).requires_grad_(),
+    )
+    measure(batch[:8], one).sum().backward()
+    tracemalloc.start()
+    measure(batch, one).sum().backward()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert 0 < peak < len(batch) * one.nbytes / 4

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from torchitl.functional._shared_set import in_chunks
 from torchitl.kernels.engine import Operation
 
 Measure = TypeVar("Measure", bound=Callable[..., Tensor])
@@ -28,7 +29,10 @@ def at_once(family: type) -> Callable[[Measure], Measure]:
                 required, allowed = keywords[len(arguments)]
                 if required <= set(options) <= allowed:
                     call = family(*arguments, **options, name=name)
-                    value = operation(call, optional=True) if call.is_plain() else None
+                    if call.is_plain():
+                        value = operation(call, optional=True)
+                    else:
+                        value = in_chunks(operation, call)
                     if value is not None:
                         return value
             return formula(*arguments, **options)

@@ -7,8 +7,9 @@ second derivatives          that node's backward pass is rebuilt from references
 compile, export, `make_fx`  one opaque operator, with a second for its gradients (`traced`)
 """
 
+import contextlib
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -24,9 +25,20 @@ Arguments = TypeVar("Arguments", bound=NamedTuple)
 
 class _Mode(threading.local):
     rebuilding = False  # a backward pass, which will be differentiated in turn
+    recomputing = False  # see `recomputed`
 
 
 _mode = _Mode()
+
+
+@contextlib.contextmanager
+def recomputed(enabled: bool) -> Iterator[None]:
+    """Within it, an operation keeps only its arguments, and its backward pass starts anew."""
+    before, _mode.recomputing = _mode.recomputing, enabled
+    try:
+        yield
+    finally:
+        _mode.recomputing = before
 
 
 class Operation(Generic[Arguments]):
@@ -158,12 +170,13 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], arguments: Any, *tensors: Tensor) -> Tensor | None:
         operation, choice, wanted, _, _ = ctx.call = call
-        result = operation.compute(arguments, wanted, choice)
+        recomputing = _mode.recomputing
+        result = operation.compute(arguments, () if recomputing else wanted, choice)
         if result is None:
             return None
         ctx.save_for_backward(*tensors)
         # Checkpointing and other hooks must govern all that is kept, and cannot see into a closure.
-        ctx.pullback = None if saved_tensor_hooks(False) else result[1]
+        ctx.pullback = None if recomputing or saved_tensor_hooks(False) else result[1]
         return result[0]
 
     @staticmethod
