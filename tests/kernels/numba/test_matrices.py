@@ -86,6 +86,7 @@ def test_a_thin_factor_is_exact_in_float32(alpha, sigma, monkeypatch):
     monkeypatch.setattr(low_rank, "MIN_COUNT", 0)
     x, y = torch.randn(2, 250, 1)
     assert low_rank.thin_factor(dense.gram(x.double(), sigma).numpy()).shape[1] < 40
+    assert low_rank.thin_factor(np.eye(250)) is None
     options = {"sigma": sigma, "alpha": alpha}
     value, gradients = value_and_gradients(F.matrix_conditional_entropy, {"x": x, "y": y} | options)
     wide = {"x": x.double(), "y": y.double()}
