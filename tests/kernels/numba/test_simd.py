@@ -22,6 +22,8 @@ def test_narrower_registers_give_the_same_results(features, row_bytes):
             arguments = measure.arguments(dimensions, sigma=sigma)
             arguments["y"] = (arguments["y"] + apart / dimensions**0.5).float().double()
             assert_matches_reference(measure, arguments, torch.float32)
+        forces = Measure("information_forces", dict(x=77), logarithmic=False)
+        assert_matches_reference(forces, forces.arguments(9, sigma=2.0), torch.float64)
         print(lanes.ROW_BYTES)
     """
     process = start(code, PACKAGE.parent, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES=features)

@@ -265,13 +265,17 @@ def _add_transposed(
 ) -> None:
     """From one block of rows and of columns to another."""
     lanes = lanes_of(source)
-    for j in range(0, lanes, SQUARE):
-        for lane in range(0, lanes, SQUARE):
+    step = SQUARE if lanes >= SQUARE else 1  # in 16-byte registers, a row has four float64 lanes
+    for j in range(0, lanes, step):
+        for lane in range(0, lanes, step):
             start, place = (
                 (block, columns * lanes + j, lane),
                 (other, other_columns * lanes + lane, j),
             )
-            add_transposed_square(source, start, target, place)
+            if step > 1:
+                add_transposed_square(source, start, target, place)
+            else:
+                target[place] += source[start]
 
 
 @jit_helper
