@@ -156,6 +156,6 @@ def test_the_cpu_shortcuts_equal_plain_torch(rule, shape, decimals):
     x = torch.randn(shape).round(decimals=decimals)
     quick = rule(x)
     torch.testing.assert_close(quick, rule(x, weights=torch.ones(shape[-2])))
-    as_on_a_gpu = mock.patch(f"{rule.__module__}.can_read", return_value=False)
+    as_on_a_gpu = mock.patch("torchitl.bandwidth.distance.can_read", return_value=False)
     with as_on_a_gpu, torchitl.use_backend("torch"):
         torch.testing.assert_close(quick, rule(x))

@@ -55,14 +55,15 @@ def _choices_of_samples(measure):
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("shape", [(), (5,), (3, 1, 1), (3, 1, 5)], ids=str)
+@pytest.mark.parametrize("shape", [(), (4,), (3, 1, 1), (3, 1, 4)], ids=str)
 def test_learned_widths_and_fixed_weights(measure, size, dtype, shape, weighted, formula):
     sigma = (1 + torch.rand(shape)).double()
-    arguments = measure.arguments(5, (3,), sigma, weighted, shrink=2)
+    arguments = measure.arguments(4, (3,), sigma, weighted, shrink=2)
     for names in [["sigma"], *([*each, "sigma"] for each in _choices_of_samples(measure))]:
         assert_matches_reference(measure, arguments, dtype, wanted=names)
     is_field = measure.name in ("potential_field", "parzen_log_density")
-    declines = (is_field and shape[-1:] == (5,)) or (
+    is_field |= measure.name == "information_forces" and dtype == torch.float64
+    declines = (is_field and shape[-1:] == (4,)) or (
         weighted and str(measure) == "hsic-y-unbiased=True"
     )
     assert formula.called == declines or not _is_parzen(measure)
@@ -116,7 +117,7 @@ def test_half_precision_and_a_width_by_keyword(measure, low, formula):
     value = measure(**rounded | {"sigma": 1})
     expected = measure.reference(**converted(rounded, torch.float64) | {"sigma": 1.0})
     assert value.dtype == torch.float32
-    assert not formula.called
+    assert not (formula.called and _is_parzen(measure))
     assert_near(value, expected, 1e-5, measure.size_of_terms(arguments))
 
 

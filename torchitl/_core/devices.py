@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchitl._core.private import constant_to_compiler, is_tracing, is_transformed
+from torchitl._core.private import constant_to_compiler, from_capsule, is_tracing, is_transformed
 
 _HAVE_FLOAT64 = ("cpu", "cuda")
 # Elsewhere a wait may cost far more: under XLA it cuts the graph.
@@ -57,7 +57,7 @@ def numpy_view(tensor: Tensor) -> np.ndarray[Any, Any]:
     """As `to_numpy` without the copy, for use at once: a later resize may free its memory."""
     if type(tensor) is not Tensor or tensor.is_neg():  # their memory may not hold their values
         return to_numpy(tensor)
-    return torch.from_dlpack(torch.to_dlpack(tensor)).numpy()
+    return from_capsule(torch.to_dlpack(tensor)).numpy()
 
 
 def can_synchronise(tensor: Tensor) -> bool:

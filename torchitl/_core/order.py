@@ -19,7 +19,7 @@ def sort_values(values: Tensor) -> Tensor:
     return values.detach().sort().values
 
 
-def quartile(ordered: Values, quarters: int, count: Tensor | None = None) -> Values:
+def quartile(ordered: Tensor, quarters: int, count: Tensor | None = None) -> Tensor:
     """The interpolated quartile, (..., 1), of sorted values or of the first `count` (..., 1)."""
     if count is None and is_tracing():  # one graph must serve every size
         count = torch.full((1,), ordered.shape[-1], device=ordered.device)
@@ -32,7 +32,7 @@ def quartile(ordered: Values, quarters: int, count: Tensor | None = None) -> Val
     return low.lerp(high, (place % 4).to(ordered.dtype) / 4)
 
 
-def median_of_sorted(ordered: Values, count: Tensor | None = None) -> Values:
+def median_of_sorted(ordered: Tensor, count: Tensor | None = None) -> Tensor:
     return quartile(ordered, 2, count)
 
 

@@ -47,6 +47,7 @@ _exclude_dispatch_key = _find(
 _find("torch.autograd.forward_ad:_current_level", None)  # it changes, so it is read on each call
 
 TORCH_LIBRARY = _find("torch._C:__file__", None)
+from_capsule = _find("torch._C:_from_dlpack", torch.from_dlpack)
 is_legacy_batched = _find("torch._C:_functorch.is_legacy_batchedtensor", _yes)
 saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks", _yes)
 

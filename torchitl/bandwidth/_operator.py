@@ -7,9 +7,22 @@ import torch
 from torch import Tensor
 
 from torchitl._core.autograd import batch_first
-from torchitl._core.devices import is_tracing, is_transformed
+from torchitl._core.devices import can_read, is_tracing, is_transformed
+from torchitl._core.inputs import as_floats, as_points
 from torchitl._core.operators import define_operator
 from torchitl.bandwidth._shared import as_width, detached_points
+from torchitl.kernels.backends import choice
+from torchitl.kernels.engine import from_backend
+from torchitl.kernels.operations.rule_width import RuleWidth
+
+
+def quick_width(rule: str, x: Tensor, weights: Tensor | None) -> Tensor | None:
+    """The finished width of plain samples, if the back end has a fast form of the rule."""
+    if weights is not None or not (isinstance(x, Tensor) and x.is_floating_point() and can_read(x)):
+        return None
+    (points,) = as_floats(as_points("x", x).detach())
+    found = from_backend(RuleWidth(points, None, rule, None, None), (), choice.name, x.device)
+    return found and (found[0].view(()) if x.ndim == 1 else found[0])
 
 
 def apply_rule(module: str, x: Tensor, weights: Tensor | None, per_dimension: bool) -> Tensor:
@@ -24,7 +37,7 @@ def apply_rule(module: str, x: Tensor, weights: Tensor | None, per_dimension: bo
 
 def _operator(module: str, points: Tensor, present: Tensor | None) -> Tensor:
     width = importlib.import_module(module).width_of(points, present)
-    return _operator_shapes(module, points, present).copy_(torch.as_tensor(width))
+    return _operator_shapes(module, points, present).copy_(width)
 
 
 def _operator_shapes(module: str, points: Tensor, present: Tensor | None) -> Tensor:

@@ -5,12 +5,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from torchitl._core.inputs import as_floats, as_points, batch_shape, result_dtype, with_batch
-from torchitl._core.order import Values
 from torchitl._core.weights import as_weights
 from torchitl.kernels.operations.rms_width import LEAST_WIDTH
 
@@ -44,17 +42,13 @@ def search_each_set(
     return widths
 
 
-def as_width(width: Values, x: Tensor) -> Tensor:
+def as_width(width: Tensor, x: Tensor) -> Tensor:
     """Finish a (..., 1, 1) or (..., 1, d) width of the shrunk samples `x`.
 
     A constant column has no scale, so it takes the widest column's. A constant set takes the
     least width, so that total collapse has the lowest entropy.
     """
     shape = width.shape[:-2] if x.ndim == 1 and width.ndim == 2 else width.shape
-    if isinstance(width, np.ndarray):
-        if np.count_nonzero((width > 1e-30) & (width < 1e30)) == width.size:  # nothing to mend
-            return torch.from_numpy((width * _SHRINK).reshape(shape)).to(result_dtype(x))
-        width = torch.from_numpy(width)
     width = (width * _SHRINK).to(result_dtype(x))
     if width.shape[-1] > 1:
         width = torch.where(width == 0, width.amax(-1, keepdim=True), width)

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from torchitl._core.devices import can_read
-from torchitl._core.order import Values
-from torchitl.bandwidth._operator import apply_rule
+from torchitl.bandwidth._operator import apply_rule, quick_width
 from torchitl.kernels.operations.pair_median import PairMedian, chosen_pairs, median_distance
 
 _remembered_pairs = functools.lru_cache(maxsize=16)(chosen_pairs)
@@ -31,10 +30,11 @@ def median(x: Tensor, *, weights: Tensor | None = None) -> Tensor:
         >>> median(torch.tensor([0.0, 0.5, 3.0]))
         tensor(1.2500)
     """
-    return apply_rule(__name__, x, weights, per_dimension=False)
+    width = quick_width("median", x, weights)
+    return apply_rule(__name__, x, weights, per_dimension=False) if width is None else width
 
 
-def width_of(points: Tensor, present: Tensor | None) -> Values:
+def width_of(points: Tensor, present: Tensor | None) -> Tensor:
     size, dimensions = points.shape[-2:]
     if present is None:
         choose = _remembered_pairs if can_read(points) else chosen_pairs
@@ -45,8 +45,8 @@ def width_of(points: Tensor, present: Tensor | None) -> Values:
         pairs = chosen_pairs(size, dimensions, points.device, kept)
         first, second = (order.gather(-1, each) for each in pairs)
     typical = median_distance(PairMedian(points, first, second))[..., None]
-    if can_read(typical) and (values := typical.numpy()).all():
-        return values / 2
+    if can_read(typical) and typical.all():
+        return typical / 2
     # If all chosen pairs are ties, the few other samples set the scale.
     if present is not None:
         points = points.where(present[..., None], points.take_along_dim(order[..., :1, None], -2))

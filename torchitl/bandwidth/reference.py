@@ -3,13 +3,11 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from torchitl._core.devices import can_read
-from torchitl._core.order import Values, quartile, sort_values
-from torchitl.bandwidth._operator import apply_rule
+from torchitl._core.order import quartile, sort_values
+from torchitl.bandwidth._operator import apply_rule, quick_width
 from torchitl.kernels.operations.rule_width import NORMAL_IQR, silverman_factor
 
 
@@ -32,34 +30,31 @@ def silverman(x: Tensor, *, weights: Tensor | None = None) -> Tensor:
         >>> silverman(torch.tensor([0.0, 0.5, 3.0]))
         tensor(0.9455)
     """
-    return apply_rule(__name__, x, weights, per_dimension=True)
+    width = quick_width("silverman", x, weights)
+    return apply_rule(__name__, x, weights, per_dimension=True) if width is None else width
 
 
-def width_of(points: Tensor, present: Tensor | None) -> Values:
+def width_of(points: Tensor, present: Tensor | None) -> Tensor:
     size: Any = points.shape[-2]
     if present is not None:
         count = present.sum(-1)[..., None, None]
         spread = _spread(sort_values(points.mT.where(present[..., None, :], math.inf)), count)
         size = count.to(points.dtype)
-    elif can_read(points):
-        with np.errstate(all="ignore"):
-            spread = _spread(sort_values(points.mT).numpy(), None)
     else:
         spread = _spread(sort_values(points.mT), None)
     return (spread * silverman_factor(size, points.shape[-1])).mT
 
 
-def _spread(ordered: Values, count: Tensor | None) -> Values:
+def _spread(ordered: Tensor, count: Tensor | None) -> Tensor:
     """Of sorted values, or of the first `count`."""
-    library: Any = np if isinstance(ordered, np.ndarray) else torch
     lower = quartile(ordered, 1, count)
     robust = (quartile(ordered, 3, count) - lower) / NORMAL_IQR
     offsets = ordered - lower
     size: Any = ordered.shape[-1]
-    reach = library.maximum(-offsets[..., :1], quartile(offsets, 4, count))
+    reach = torch.maximum(-offsets[..., :1], quartile(offsets, 4, count))
     if count is not None:
         size, offsets = count, offsets.where(torch.arange(size, device=count.device) < count, 0)
     offsets /= reach + (reach == 0)  # at unit scale, squares neither overflow nor vanish
-    squares = (offsets**2).sum(-1, keepdims=True) - offsets.sum(-1, keepdims=True) ** 2 / size
-    std = library.sqrt(squares / (size - 1 + (size == 1))) * reach
-    return library.where(robust > 0, library.minimum(std, robust), std)
+    squares = (offsets**2).sum(-1, keepdim=True) - offsets.sum(-1, keepdim=True) ** 2 / size
+    std = torch.sqrt(squares / (size - 1 + (size == 1))) * reach
+    return torch.where(robust > 0, torch.minimum(std, robust), std)

@@ -11,7 +11,7 @@ from torchitl.kernels.engine import Operation, recomputed
 from torchitl.kernels.operations.public import AtPoints, OfTwoSets
 
 _REPEATED_ELEMENTS = 2**18
-_WEIGHTS_OF = {
+_WEIGHTS_OF: dict[type, dict[str, str | None]] = {
     AtPoints: {"x": "weights", "at": None},
     OfTwoSets: {"x": "weights_x", "y": "weights_y"},
 }
@@ -29,7 +29,7 @@ def in_chunks(operation: Operation[Any], call: Any) -> Tensor | None:
     for name in names:
         for field, own_axes in (name, 2), (_WEIGHTS_OF[type(call)][name], 1):
             tensor = getattr(call, field) if field else None
-            if not isinstance(tensor, Tensor):
+            if field is None or not isinstance(tensor, Tensor):
                 continue
             if tensor.ndim == own_axes:
                 whole[field] = tensor

@@ -12,6 +12,7 @@ from torchitl._core.threads import split, thread_count, thread_map
 from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba.arrays import Array, Declined
 from torchitl.kernels.numba.matrices.kernels import Grams
+from torchitl.kernels.numba.measures import results
 from torchitl.kernels.numba.measures.space import Space
 
 # From each variable's padded matrices, whether it takes a gradient, and the samples' weights, to
@@ -47,24 +48,8 @@ def of_matrices(
         values = _measured(spaces, grams_of, measure)
     except Declined:
         return None
-    gradients: dict[str, Array] = {}
-    for space in spaces if wanted else ():
-        space.add_gradients(None, gradients)
-    shapes = {name: getattr(call, name).shape for name in gradients}
-
-    def pullback(grad: Tensor) -> dict[str, Tensor]:
-        is_one, found = len(values) == 1 and grad.item() == 1, {}
-        for name, shape in shapes.items():
-            each = gradients[name].reshape(len(values), -1)
-            if not is_one:
-                torch.from_numpy(each).mul_(grad.reshape(-1, 1))
-            # A width that the sets share gets their sum.
-            each = each if each.size == shape.numel() else each.sum(0)
-            found[name] = torch.from_numpy(each.reshape(shape))
-        return found
-
-    kind = np.float64 if dtype == torch.float64 else np.float32
-    return torch.from_numpy(values.astype(kind).reshape(call.x.shape[:-2])), pullback
+    value, pullback = results.plain(call, wanted, values, spaces)
+    return value if value.dtype == dtype else value.to(dtype), pullback
 
 
 def _measured(
@@ -74,7 +59,7 @@ def _measured(
     (sets, count, _), weights = spaces[0].points[0].shape, spaces[0].weights[0]
     values, needs = np.empty(sets), [space.moves[0] or space.varies for space in spaces]
     for space, need in zip(spaces, needs, strict=True):
-        space.widens = space.varies  # a pullback has the gradient by each coordinate's width
+        space.is_stretched = False  # a pullback has the gradient by each coordinate's width
         space.by_points = [np.empty_like(space.points[0]) if need else None]
 
     def fill(which: slice) -> None:

@@ -193,11 +193,21 @@ def _channel(space: Space, index: int) -> Array | None:
 def _union(space: Space) -> tuple[Array, Array]:
     """Both sets as one, and their weights as its two channels."""
     (x, y), (weights_x, weights_y) = space.points, space.weights
-    count = x.shape[1]
-    members = np.zeros((len(x), 2, count + y.shape[1]), x.dtype)
-    members[:, 0, :count] = 1 / count if weights_x is None else weights_x
-    members[:, 1, count:] = 1 / y.shape[1] if weights_y is None else weights_y
+    count, members = x.shape[1], _even_members(len(x), x.shape[1], y.shape[1], x.dtype)
+    if weights_x is not None or weights_y is not None:
+        members = members.copy()
+        if weights_x is not None:
+            members[:, 0, :count] = weights_x
+        if weights_y is not None:
+            members[:, 1, count:] = weights_y
     return np.concatenate(space.points, 1), members
+
+
+@functools.lru_cache(maxsize=4)
+def _even_members(sets: int, count: int, others: int, dtype: np.dtype) -> Array:
+    members = np.zeros((sets, 2, count + others), dtype)
+    members[:, 0, :count], members[:, 1, count:] = 1 / count, 1 / others
+    return members
 
 
 def _path(

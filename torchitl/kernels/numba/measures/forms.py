@@ -1,8 +1,8 @@
-"""The fast forms of `operations.public`: each measure from its sums, and back to tensors."""
+"""The fast forms of `operations.public`: which sums each measure takes."""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from torchitl._core.inputs import result_dtype
 from torchitl._core.jit import jit
 from torchitl.kernels.interface import FastForm, Result, Wanted
 from torchitl.kernels.numba.arrays import Array, Declined, as_array
-from torchitl.kernels.numba.measures import fields
+from torchitl.kernels.numba.measures import fields, results
 from torchitl.kernels.numba.measures.forces import forces
 from torchitl.kernels.numba.measures.mmd import pooled_mmd
 from torchitl.kernels.numba.measures.space import Space, as_points
@@ -42,9 +42,7 @@ from torchitl.kernels.operations.rule_width import RuleWidth
 from torchitl.kernels.operations.sums import NEAR_ONE
 
 _X, _XY, _WEIGHTS, _BOTH_WEIGHTS = ("x",), ("x", "y"), ("weights",), ("weights_x", "weights_y")
-_ARRAY_DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
-# A density's factor, and the sum that it multiplies, must both lie well within float32's range.
-_MAX_LOG_FACTOR = 55.0
+_DENSITIES = "euclidean_divergence", "cross_information_potential", "euclidean_mutual_information"
 _HALF_VARIANCE = math.sqrt(0.5)
 _OF_TWO_SETS = {
     "cs_divergence": CAUCHY_SCHWARZ,
@@ -81,31 +79,29 @@ def of_one_set(call: OfOneSet, wanted: Wanted) -> Result:
     space = Space(call, _X, _WEIGHTS, "sigma", wanted, dtype, 0.5 if is_matrix else 1.0)
     if call.alpha != 2:
         values = fields.renyi_entropy(space, call.alpha - 1.0)
-        return _entropy(call, wanted, values, space, dtype)
+        return results.entropy(call, wanted, values, space)
     if name == "information_potential":
-        return _density(call, wanted, totals(space, POTENTIAL), [space], dtype)
+        return results.density(call, wanted, totals(space, POTENTIAL), [space])
     values = totals(space, LOG_POTENTIAL if name == "log_mean_kernel" else ENTROPY)
     if name.endswith("entropy"):
-        return _entropy(call, wanted, values, space, dtype)
+        return results.entropy(call, wanted, values, space)
     if is_matrix and dtype == torch.float32 and np.count_nonzero(values < -NEAR_ONE):
         raise Declined
-    return _result(call, wanted, values, [space], dtype)
+    return results.plain(call, wanted, values, [space])
 
 
 @_declining
 def of_two_sets(call: OfTwoSets, wanted: Wanted) -> Result:
     name, dtype = call.name, result_dtype(call.x, call.y)
     space = Space(call, _XY, _BOTH_WEIGHTS, "sigma", wanted, dtype)
-    finish = (
-        _density if name in ("euclidean_divergence", "cross_information_potential") else _result
-    )
+    finish = results.density if name in _DENSITIES else results.plain
     if name == "renyi_divergence":
         values = fields.renyi_divergence(space, call.alpha - 1.0)
     elif name == "mmd" and (call.unbiased or call.scales != (1,)):
         values = pooled_mmd(space, call.scales, call.unbiased)
     else:
         values = totals(space, _OF_TWO_SETS[name])
-    return finish(call, wanted, values, [space], dtype)
+    return finish(call, wanted, values, [space])
 
 
 @_declining
@@ -114,7 +110,7 @@ def of_partners(call: OfPartners, wanted: Wanted) -> Result:
     space = Space(call, _XY, _WEIGHTS * 2, "sigma", wanted, dtype, _HALF_VARIANCE)
     values = totals(space, CENTRING) if call.centered else np.zeros(len(space.sigma))
     add_paired(space, values)
-    return _density(call, wanted, values, [space], dtype)
+    return results.density(call, wanted, values, [space])
 
 
 @_declining
@@ -126,13 +122,15 @@ def of_two_variables(call: OfTwoVariables, wanted: Wanted) -> Result:
     if call.discrete_y:
         y = Space(_Classes(_places(call.y, x)), ("y",), (), "sigma", (), dtype)
     else:
-        y = Space(call, ("y",), _WEIGHTS, _second_width(call), wanted, dtype)
+        sigma_name = _second_width(call)
+        weights = _WEIGHTS if type(getattr(call, sigma_name)) is str else ()  # only a rule asks
+        y = Space(call, ("y",), weights, sigma_name, wanted, dtype)
     if name == "renyi_mutual_information":
         values = fields.renyi_information(x, y, call.alpha - 1.0)
     else:
         values = fields.dependence(x, y, name != "cs_mutual_information", call.unbiased)
-    finish = _density if name == "euclidean_mutual_information" else _result
-    return finish(call, wanted, values, [x] if call.discrete_y else [x, y], dtype)
+    finish = results.density if name in _DENSITIES else results.plain
+    return finish(call, wanted, values, [x] if call.discrete_y else [x, y])
 
 
 @_declining
@@ -141,7 +139,7 @@ def of_conditionals(call: OfConditionals, wanted: Wanted) -> Result:
     conditions = Space(call, ("x", "u"), (), "sigma", wanted, dtype)
     outcomes = Space(call, ("y", "v"), (), _second_width(call), wanted, dtype)
     values = fields.conditional_divergence(conditions, outcomes)
-    return _result(call, wanted, values, [conditions, outcomes], dtype)
+    return results.plain(call, wanted, values, [conditions, outcomes])
 
 
 @_declining
@@ -153,7 +151,7 @@ def of_groups(call: OfGroups, wanted: Wanted) -> Result:
     )
     gradients = {"assignments": by_assignments} if "assignments" in wanted else {}
     space.add_gradients(None, gradients)
-    return _as_tensors(call, values, gradients, None, dtype)
+    return results.per_set(call, values, space, gradients)
 
 
 @_declining
@@ -164,20 +162,21 @@ def at_points(call: AtPoints, wanted: Wanted) -> Result:
     space = Space(call, names, _WEIGHTS, "sigma", wanted, dtype, narrowing, seen=1)
     if wanted:
         space.points = [each.copy() for each in space.points]
-    log_unit = space.log_normaliser() if logarithm else _log_unit([space])
+    log_unit = space.log_normaliser()
+    if not logarithm and np.count_nonzero(abs(log_unit) > results.MAX_LOG_FACTOR):
+        raise Declined
     if call.name == "information_forces":
         values, pull_back = forces(space, log_unit)
     else:
         values, pull_back = _field(space, log_unit, logarithm)
-    shapes = _shapes(call, wanted)
+    shapes = results.shapes_of(call, wanted)
 
     def pullback(grad: Tensor) -> dict[str, Tensor]:
         gradients: dict[str, Array] = {}
         space.add_gradients(pull_back(as_array(grad, values.shape, keep=False)), gradients)
-        return {name: _as_gradient(gradients[name], shapes[name]) for name in gradients}
+        return results.as_gradients(gradients, shapes)
 
-    value = values.astype(_ARRAY_DTYPES[dtype]).reshape(call.result_shape())
-    return torch.from_numpy(value), pullback
+    return results.as_value(values, space, call.result_shape()), pullback
 
 
 def _field(space: Space, log_unit: Array, logarithm: bool) -> tuple[Array, Callable[[Array], Any]]:
@@ -201,7 +200,7 @@ def of_rule(call: RuleWidth, wanted: Wanted) -> Result:
     if not x.numel():
         raise Declined
     space = Space(call, _XY[:count], _BOTH_WEIGHTS[:count], "rule", wanted, x.dtype)
-    following, widths, shapes = space.following, space.sigma, _shapes(call, wanted)
+    following, widths, shapes = space.following, space.sigma, results.shapes_of(call, wanted)
     starts = {"x": 0, "y": x.shape[-2]}
 
     def pullback(grad: Tensor) -> dict[str, Tensor]:
@@ -212,8 +211,7 @@ def of_rule(call: RuleWidth, wanted: Wanted) -> Result:
             gradients[name] = torch.from_numpy(by_points)
         return gradients
 
-    value = widths.astype(_ARRAY_DTYPES[x.dtype]).reshape(*x.shape[:-2], 1, -1)
-    return torch.from_numpy(value), pullback
+    return results.as_value(widths, space, (*x.shape[:-2], 1, -1)), pullback
 
 
 def as_public(form: FastForm, family: Any, name: str) -> FastForm:
@@ -245,88 +243,3 @@ def _fill_places(labels: Array, places: Array) -> bool:
         if not -(2**24) < labels[i] < 2**24:
             return False
     return True
-
-
-def _result(
-    call: Any, wanted: Wanted, values: Array, spaces: Sequence[Space], dtype: torch.dtype
-) -> Result:
-    gradients: dict[str, Array] = {}
-    for space in spaces if wanted else ():
-        space.add_gradients(None, gradients)
-    return _as_tensors(call, values, gradients, None, dtype)
-
-
-def _entropy(call: Any, wanted: Wanted, values: Array, space: Space, dtype: torch.dtype) -> Result:
-    """As `_result`, less the logarithm of the normaliser."""
-    gradients: dict[str, Array] = {}
-    if wanted:
-        space.add_gradients(_minus_ones(len(values)) if space.varies else None, gradients)
-    return _as_tensors(call, values - space.log_normaliser(), gradients, None, dtype)
-
-
-@functools.lru_cache(maxsize=4)
-def _minus_ones(count: int) -> Array:
-    return np.full(count, -1.0)
-
-
-def _density(
-    call: Any, wanted: Wanted, values: Array, spaces: Sequence[Space], dtype: torch.dtype
-) -> Result:
-    """As `_result`, times the normalisers."""
-    factors = np.exp(_log_unit(spaces))
-    if np.count_nonzero(abs(values) < math.exp(-_MAX_LOG_FACTOR)):
-        raise Declined
-    gradients: dict[str, Array] = {}
-    for space in spaces if wanted else ():
-        space.add_gradients(values, gradients)
-    return _as_tensors(call, values * factors, gradients, factors, dtype)
-
-
-def _log_unit(spaces: Sequence[Space]) -> Array:
-    logs = spaces[0].log_normaliser()
-    for space in spaces[1:]:
-        logs += space.log_normaliser()
-    if np.count_nonzero(abs(logs) > _MAX_LOG_FACTOR):
-        raise Declined
-    return logs
-
-
-def _as_tensors(
-    call: Any, values: Array, gradients: dict[str, Array], factors: Array | None, dtype: torch.dtype
-) -> Result:
-    """One value for each set. The gradients are still to be multiplied by the factors."""
-    batch = call.x.shape[:-2] if call.x.ndim > 2 else ()
-    value = torch.from_numpy(values.astype(_ARRAY_DTYPES[dtype]).reshape(batch))
-    if not gradients:
-        return value, None
-    shapes = _shapes(call, gradients)
-
-    def pullback(grad: Tensor) -> dict[str, Tensor]:
-        is_one = len(values) == 1 and factors is None and grad.item() == 1
-        if not is_one:
-            scales = as_array(grad.double(), (-1,), keep=False)
-            scales = scales if factors is None else scales * factors
-            for each in gradients.values():
-                _scale_sets(each.reshape(len(each), -1), scales)
-        return {name: _as_gradient(gradients[name], shape) for name, shape in shapes.items()}
-
-    return value, pullback
-
-
-@jit
-def _scale_sets(gradient: Array, scales: Array) -> None:
-    for s in range(len(gradient)):
-        scale = scales[s]
-        for place in range(gradient.shape[1]):
-            gradient[s, place] *= scale
-
-
-def _shapes(call: Any, names: Wanted) -> dict[str, torch.Size]:
-    return {name: getattr(call, name).shape for name in names}
-
-
-def _as_gradient(values: Array, shape: torch.Size) -> Tensor:
-    """A width that the sets share gets their sum."""
-    return torch.from_numpy(
-        (values if values.size == shape.numel() else values.sum(0)).reshape(shape)
-    )

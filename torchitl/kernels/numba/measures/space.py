@@ -83,10 +83,12 @@ class Space:
 
     def add(self, index: int, by_points: Array) -> None:
         """The array is taken over."""
-        if self.by_points[index] is None:
-            self.by_points[index] = by_points.astype(self.points[0].dtype, copy=False)
-        else:
+        if self.by_points[index] is not None:
             self.by_points[index] += by_points
+        elif by_points.itemsize == self.points[0].itemsize:
+            self.by_points[index] = by_points
+        else:
+            self.by_points[index] = by_points.astype(self.points[0].dtype)
 
     def log_normaliser(self) -> Array:
         """`log G(0; 2σ²)`, (B,)."""
@@ -107,7 +109,8 @@ class Space:
             if self._narrowing != 1:
                 by_sigma *= self._narrowing
         if self._learned:
-            gradients[self._learned] = by_sigma + gradients.get(self._learned, 0)
+            other = gradients.get(self._learned)  # two variables may share it
+            gradients[self._learned] = by_sigma if other is None else by_sigma + other
         for index, name in enumerate(self._names):
             if self._wanted[index]:
                 gradients[name] = own = by_points[index]
@@ -120,7 +123,7 @@ def as_points(samples: Any, dtype: torch.dtype) -> Array:
     if type(samples) is np.ndarray:
         return samples
     shape = samples.shape
-    own = samples if samples.dtype == dtype else samples.type(dtype)
+    own = samples.float() if dtype is torch.float32 else samples.double()
     return as_array(own, (-1, shape[-2], shape[-1]) if len(shape) > 1 else (1, -1, 1), keep=False)
 
 
@@ -141,7 +144,8 @@ def _as_given_widths(sigma: Tensor | float, sets: int) -> Array:
 def _as_shares(weights: Tensor, points: Array, least: float) -> Array:
     """It declines weights that are bad or extreme."""
     shares = np.empty(points.shape[:2], points.dtype)
-    if not _fill_shares(as_array(weights.double(), shares.shape, keep=False), least, shares):
+    own = weights if weights.dtype is torch.float32 else weights.double()
+    if not _fill_shares(as_array(own, shares.shape, keep=False), least, shares):
         raise Declined
     return shares
 
