@@ -1,7 +1,7 @@
-"""Every private name of torch and numba that this package relies on.
+"""The private names of torch and numba that this package uses. `pipeline` subclasses some.
 
 Should torch drop one, a cautious answer stands in for it, which costs speed and memory but changes
-no result. Should numba, its code goes uncached, or its back end fails to load and torch serves.
+no result. Should numba, its code goes uncached or fails to load; torch then serves the measures.
 """
 
 import contextlib
