@@ -8,11 +8,7 @@ from torchitl._core.inputs import check_tensor, paired, result_dtype
 from torchitl.distributed.exchange import gather_each
 from torchitl.functional import correntropy_loss, mee_loss
 from torchitl.functional._error_entropy import error_entropy
-from torchitl.functional._reduction import (
-    Reduction,
-    check_reduction,
-    element_weights,
-)
+from torchitl.functional._reduction import Reduction, check_reduction, element_weights
 from torchitl.functional._sigma import Sigma, held_fixed
 from torchitl.functional.correntropy import welsch_widths
 from torchitl.functional.error import checked_settings, per_output

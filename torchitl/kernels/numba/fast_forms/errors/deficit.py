@@ -1,4 +1,4 @@
-"""1 - exp(-t²) to the last digits, however small, in plain arithmetic that can be vectorised."""
+"""1 - exp(-t²) within a few units in its last place, in arithmetic that can be vectorised."""
 
 import math
 

@@ -36,11 +36,12 @@ def find_bulk(ordered: Array, width: float, least: float, bulk: Array, sigmas: A
     outputs, count = ordered.shape
     gaps = count * mee.BULK_PER_MILLION // 1_000_000
     for k in range(outputs):
-        row, shortest = ordered[k], np.inf
+        # The bits of lengths are in their order, and only a minimum of integers is vectorised.
+        row, shortest = ordered[k], np.float64(np.inf).view(np.int64)
         for i in range(count - gaps):
-            length = row[np.uint64(i + gaps)] - row[i]
+            length = np.float64(abs(row[np.uint64(i + gaps)] - row[i])).view(np.int64)
             shortest = length if length < shortest else shortest
-        spread = _spread(shortest, count, least)
+        spread = _spread(np.int64(shortest).view(np.float64), count, least)
         _locate(row, None, (row[count - 1 - gaps], row[gaps]), spread, bulk[k])
         sigmas[k, 0] = width * spread
 
