@@ -288,8 +288,8 @@ def hsic(x, y, sigma, sigma_y=None, unbiased=False, discrete_y=False, weights=No
     return (pairs * terms).sum((-2, -1)) / (pairs * rest).sum((-2, -1))
 
 
-def cka(x, y, sigma, weights=None):
-    cross, of_x, of_y = (hsic(*pair, sigma, weights=weights) for pair in [(x, y), (x, x), (y, y)])
+def cka(x, y, sigma, **options):
+    cross, of_x, of_y = (hsic(*pair, sigma, **options) for pair in [(x, y), (x, x), (y, y)])
     varies = torch.minimum(of_x, of_y) > 1e-13
     return cross * varies / (of_x * of_y).where(varies, 1).sqrt()
 

@@ -2,12 +2,17 @@
 
 import functools
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+from tests.contract.checks import assert_matches_reference
+from tests.contract.measures import PAIRED, Measure
 from torchitl.functional import cka, effective_rank
+from torchitl.kernels.numba.fast_forms import gram
+from torchitl.kernels.numba.matrices import tiled_alignment
 
 assert_close = functools.partial(torch.testing.assert_close, check_dtype=False)
 tall_and_wide = pytest.mark.parametrize("d", [3, 40])
@@ -185,3 +190,21 @@ def test_bad_input_is_named():
         effective_rank(x, alpha=-1)
     with pytest.raises(ValueError, match="weights"):
         effective_rank(x, weights=torch.ones(8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("unbiased", [False, True])
+@pytest.mark.parametrize("shape", [(), (2, 1, 30)], ids=str)
+@pytest.mark.parametrize(("outlier", "tiled"), [(0, True), (1e6, False)])
+def test_many_wide_samples_go_by_tiles(dtype, unbiased, shape, outlier, tiled, monkeypatch):
+    monkeypatch.setattr(gram, "_MAX_PAIRS", 0)
+    monkeypatch.setattr(gram, "_MIN_TILED_DIMENSIONS", 0)
+    monkeypatch.setattr(tiled_alignment, "_TILE", 32)
+    measure = Measure("cka", PAIRED, options={"unbiased": unbiased}, terms=1)
+    arguments = measure.arguments(30, (2,), (2 + torch.rand(shape)).double())
+    arguments["y"] = (arguments["y"] + arguments["x"] + 1e4).float().double()
+    arguments["x"][:, 0] = (arguments["x"][:, 0] + outlier).float()
+    with mock.patch.object(tiled_alignment, "_tiles", wraps=tiled_alignment._tiles) as tiles:
+        for wanted in (["x"], ["y"], ["sigma"]):
+            assert_matches_reference(measure, arguments, dtype, wanted=wanted)
+    assert tiles.called == tiled

@@ -13,8 +13,9 @@ from torchitl._core.jit import jit, jit_helper
 from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba.arrays import Array, Declined, as_array, as_widths
 from torchitl.kernels.numba.matrices.kernels import gaussian, linear
-from torchitl.kernels.numba.matrices.measure import of_matrices, size_of
+from torchitl.kernels.numba.matrices.measure import of_matrices, of_spaces, size_of
 from torchitl.kernels.numba.matrices.padded import LANES, inner_products, symmetrise, zeros
+from torchitl.kernels.numba.matrices.tiled_alignment import tiled_alignment
 from torchitl.kernels.numba.simd.lane_math import fma, full_row, row_sum
 from torchitl.kernels.numba.simd.lane_memory import aligned_zeros, load_row, store
 from torchitl.kernels.operations.gram import MAX_NORM_FOR_PRODUCT, Gram
@@ -22,8 +23,9 @@ from torchitl.kernels.operations.hsic import CKA, LEAST_HSIC
 from torchitl.kernels.operations.inner_products import InnerProducts, pullback_to
 from torchitl.kernels.operations.public import OfMatrices
 
-# Kernel sums keep no matrix. They take over at this many pairs for each dimension, and in all.
+# Sums and tiles take over from whole matrices at this many pairs for each dimension, and in all.
 _MAX_PAIRS_PER_DIMENSION, _MAX_PAIRS = 2**17, 2**23
+_MIN_TILED_DIMENSIONS = 128
 
 
 def gram(arguments: Gram, wanted: Wanted) -> Result | None:
@@ -67,13 +69,18 @@ def linear_gram(arguments: InnerProducts, wanted: Wanted) -> Result | None:
 
 
 def cka(arguments: CKA | OfMatrices, wanted: Wanted) -> Result | None:
-    """It declines many samples, and weights that are learned or come with another option."""
+    """It declines many narrow samples, and weights that are learned or come with another option."""
     x, y, sigma, _, weights, unbiased = arguments[:6]
     (count, m), n, dtype = size_of(x), size_of(y)[1], result_dtype(x, y)
-    if not 3 * unbiased < count <= math.sqrt(min(_MAX_PAIRS, _MAX_PAIRS_PER_DIMENSION * max(m, n))):
+    if count <= 3 * unbiased or (
+        weights is not None and (unbiased or sigma is None or "weights" in wanted)
+    ):
         return None
-    if weights is not None and (unbiased or sigma is None or "weights" in wanted):
-        return None
+    if count * count > min(_MAX_PAIRS, _MAX_PAIRS_PER_DIMENSION * max(m, n)):
+        if sigma is None or weights is not None or max(m, n) < _MIN_TILED_DIMENSIONS:
+            return None
+        limit = MAX_NORM_FOR_PRODUCT[dtype]
+        return of_spaces(arguments, wanted, lambda s: tiled_alignment(s, unbiased, limit), dtype)
 
     def measure(
         kernels: list[Array], needs: list[bool], shares: Array | None

@@ -35,6 +35,13 @@ def of_matrices(
     dtype: torch.dtype,
 ) -> Result | None:
     """Of `call.x` and any `call.y`. `grams_of` takes sets and widths."""
+    return of_spaces(call, wanted, lambda spaces: _measured(spaces, grams_of, measure), dtype)
+
+
+def of_spaces(
+    call: Any, wanted: Wanted, measure: Callable[[list[Space]], Array], dtype: torch.dtype
+) -> Result | None:
+    """`measure` returns the values, and leaves the gradients in the spaces."""
     if not call.x.numel():
         return None
     call = call._replace(sigma=1.0) if call.sigma is None else call
@@ -45,7 +52,7 @@ def of_matrices(
     working = result_dtype(call.x, call.x if call.y is None else call.y)
     try:
         spaces = [Space(call, (x,), weights, sigma, wanted, working) for x, sigma in names.items()]
-        values = _measured(spaces, grams_of, measure)
+        values = measure(spaces)
     except Declined:
         return None
     value, pullback = results.plain(call, wanted, values, spaces)
@@ -55,7 +62,6 @@ def of_matrices(
 def _measured(
     spaces: list[Space], grams_of: Callable[[Array, Array], Grams], measure: Measure
 ) -> Array:
-    """Return the values, and leave the gradients in the spaces."""
     (sets, count, _), weights = spaces[0].points[0].shape, spaces[0].weights[0]
     values, needs = np.empty(sets), [space.moves[0] or space.varies for space in spaces]
     for space, need in zip(spaces, needs, strict=True):

@@ -53,8 +53,13 @@ def in_parts(function: Callable[..., None], products: float, *arguments: Any) ->
 def product(symmetric: Array, right: Array, count: int) -> Array:
     """BLAS has half of this speed where it does not use AVX-512, as MKL on AMD's processors."""
     result = zeros(len(right), count, right.shape[2] - SQUARE)
-    in_parts(_add_product, result.size * count, symmetric, right, count, count, False, result)
+    add_product(symmetric, right, count, count, result)
     return result
+
+
+def add_product(left: Array, right: Array, rows: int, terms: int, result: Array) -> None:
+    """Add `leftᵀ right`, where left is terms x rows."""
+    in_parts(_add_product, result.size * terms, left, right, rows, terms, False, result)
 
 
 def inner_products(points: Array, count: int, dimensions: int, *, upper: bool = False) -> Array:
@@ -88,7 +93,6 @@ def _add_product(
     left: Array, right: Array, rows: int, terms: int, upper: bool, result: Array,
     part: int, parts: int,
 ) -> None:  # fmt: skip
-    """`leftᵀ right`, where left is terms x rows."""
     block = aligned_zeros((ROWS, LANES), result)
     for s in range(len(result)):
         for start in range(0, terms, _TERMS_IN_CACHE):
