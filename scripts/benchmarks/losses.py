@@ -12,7 +12,7 @@ import snippets
 import timing
 import torch
 from cells import milliseconds
-from timing import machine, print_header, print_row, time_side_by_side
+from timing import machine, print_header, print_row, step, time_side_by_side
 from torch import Tensor
 
 import torchitl
@@ -30,22 +30,15 @@ STATISTICS_TARGETS = [
 ]
 
 
-def _step(loss: Loss, inputs: Sequence[Tensor]) -> Callable[[], None]:
-    def step() -> None:
-        for each in inputs:
-            each.grad = None
-        loss(*inputs).backward()
-
-    return step
-
-
 def _inputs(count: int, dimensions: int) -> list[Tensor]:
     x = torch.randn(count, dimensions)
     return [x.requires_grad_(), (0.6 * x.detach() + torch.randn_like(x)).requires_grad_()]
 
 
 def _speed_up(ours: Loss, theirs: Loss, inputs: Sequence[Tensor]) -> str:
-    seconds = time_side_by_side({"ours": _step(ours, inputs), "": _step(theirs, inputs)}, 0.1, 25)
+    seconds = time_side_by_side(
+        {"ours": partial(step, ours, *inputs), "": partial(step, theirs, *inputs)}, 0.1, 25
+    )
     return f"{seconds[''] / seconds['ours']:.1f}"
 
 
@@ -89,7 +82,7 @@ def _statistic(module: type, snippet: Loss) -> None:
         exact = dense(*(each.double() for each in inputs)).float()
         torch.testing.assert_close(module(sigma)(*inputs), exact, atol=1e-6, rtol=1e-5)
         losses = module(sigma), dense, torch.compile(dense, fullgraph=True, dynamic=False)
-        steps = {str(index): _step(loss, inputs) for index, loss in enumerate(losses)}
+        steps = {str(index): partial(step, loss, *inputs) for index, loss in enumerate(losses)}
         ours, *peers = time_side_by_side(steps).values()
         ratios = (f"{peer / ours:.1f}" for peer in (min(peers), peers[0]))
         print_row([count, dimensions, *map(milliseconds, (ours, *peers)), *ratios, targets])
@@ -108,8 +101,10 @@ def corners() -> None:
     x = torch.randn(256, 16, 256, requires_grad=True)
     present = torch.arange(16) < torch.randint(2, 17, (256, 1))
     for rule in ("robust_rms", "median"):
-        step = partial(_step, lambda *inputs, rule=rule: torchitl.EntropyLoss(rule)(*inputs).sum())
-        plain, padded = time_side_by_side({"": step([x]), "w": step([x, present])}).values()
+        total = partial(step, lambda *inputs, rule=rule: torchitl.EntropyLoss(rule)(*inputs).sum())
+        plain, padded = time_side_by_side(
+            {"": partial(total, x), "w": partial(total, x, present)}
+        ).values()
         print_row([f"`EntropyLoss({rule!r})` of (256, 16, 256)", milliseconds(plain), ""])
         print_row(["the same with padding", milliseconds(padded), milliseconds(2 * plain)])
     search = partial(torchitl.bandwidth.diffusion, torch.randn(8, 4096))

@@ -1,10 +1,9 @@
 """What the losses on errors cost, for value and gradient, in units of `nn.MSELoss`."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
-from timing import machine, print_header, print_row, time_side_by_side
+from timing import machine, print_header, print_row, step, time_side_by_side
 from torch import Tensor, nn
 
 import torchitl
@@ -21,11 +20,6 @@ JOBS = [
     ((16, 3, 128, 128), 1),
     ((1_000_000, 1), -1),
 ]
-
-
-def step(loss: Callable[..., Tensor], input: Tensor, *arguments: Tensor) -> None:
-    input.grad = None
-    loss(input, *arguments).backward()
 
 
 def masked_afterwards(loss: nn.Module, input: Tensor, target: Tensor, mask: Tensor) -> Tensor:

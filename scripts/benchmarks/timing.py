@@ -12,6 +12,13 @@ import torch
 clock = time.perf_counter
 
 
+def step(loss: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> None:
+    """Value and gradients, as in a training loop."""
+    for each in inputs:
+        each.grad = None
+    loss(*inputs).backward()
+
+
 def time_side_by_side(
     contenders: Mapping[str, Callable[[], object]], seconds: float = 0.2, rounds: int = 5
 ) -> dict[str, float]:
