@@ -59,7 +59,7 @@ _IN_TORCH = {"NUMPY_MAX_ELEMENTS": 0}
 _SMALL_TILES = {f"{_CPU}.tiles.tile_size": lambda dimensions: 32}
 _NO_TWO_PASS = {f"{_CPU}.two_pass.log_fields.TwoPass.log_fields": lambda self, wanted: None}
 # These fast forms decline where the series pays, which leaves them to the sums.
-_BY_SUMS = {f"{_CPU}.measures.{name}.series_pays": lambda *_: True for name in ("mmd", "fields")}
+_BY_SUMS = {f"{_CPU}.measures.{name}.series_pays": lambda *_: True for name in ("mmd", "by_fields")}
 _TWO_PASS = f"{_CPU}.two_pass.fields.add_fields"
 # These need no gradient by columns, and share no distances.
 _TOTALS = ("information_pot", "quadratic_entropy", "mee_loss", "correntropy", "matrix", "mmd")
@@ -91,7 +91,7 @@ PATHS = [
         "small",
         "numba",
         dimensions=(1, 3, 19),
-        witness=f"{_CPU}.two_pass.whole_matrix._fill_fields",
+        witness=f"{_CPU}.two_pass.small_sets._fill_fields",
         thresholds={"SMALL_MAX_PAIRS": 2**20},
         unserved=("information_forces", "mee_loss", "cka", "mmd", "matrix_mutual"),
     ),

@@ -130,3 +130,33 @@ def test_a_wrong_call_gets_the_error_of_the_signature(measure):
     if "alpha" in measure.options:
         with pytest.raises(TypeError, match="alpha"):
             function(**arguments)
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 1, 3)], ids=["plain", "with more sets"])
+def test_a_gradient_that_will_be_differentiated_is_the_same(measure, shape):
+    arguments = measure.arguments(3, sigma=(1 + torch.rand(shape)).double(), shrink=3)
+    _, expected = value_and_gradients(lambda **a: measure.reference(**a).sin().sum(), arguments)
+    leaves = {name: arguments[name].clone().requires_grad_() for name in expected}
+    value = -1.25 * measure(**arguments | leaves).sin().sum()
+    found = torch.autograd.grad(value, list(leaves.values()), create_graph=True)
+    for name, gradient in zip(leaves, found, strict=True):
+        assert_near(gradient, expected[name], 1e-9, 1e-3, name)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_compiled_with_a_rule_and_learned_weights(measure, rule):
+    arguments = measure.arguments(3, (2,), rule, weighted=True, shrink=4)
+    for wanted in [None, *([name] for name in measure.weights)]:
+        torch.compiler.reset()
+        compiled = torch.compile(measure.__call__, backend="aot_eager", fullgraph=True)
+        _, expected = value_and_gradients(measure, arguments, wanted)
+        for name, gradient in value_and_gradients(compiled, arguments, wanted)[1].items():
+            assert_near(gradient, expected[name], 1e-9, 1e-3, name)
+
+
+def test_a_sparse_tensor_is_refused_and_costs_no_back_end(measure):
+    arguments = measure.arguments(2, weighted=True, shrink=4)
+    for name, each in arguments.items():
+        if isinstance(each, torch.Tensor):
+            with pytest.raises(TypeError, match=f"{name} must be a dense tensor"):
+                measure(**arguments | {name: each.to_sparse()})

@@ -10,6 +10,8 @@ import torchitl
 from tests import dense
 from tests.contract.checks import assert_near, value_and_gradients
 from torchitl import functional as F
+from torchitl._core import thresholds
+from torchitl.kernels.numba.matrices.tridiagonal import Tridiagonal
 
 ALPHAS = [0, 0.5, 1, 1.01, 2, 3, math.inf]
 
@@ -233,3 +235,14 @@ def test_whole_matrices_agree_with_plain_torch(measure, dimensions, outlier, per
     assert_near(value, expected, 1e-10)
     for name in arguments:
         assert_near(gradients[name], slopes[name], 1e-10)
+
+
+@pytest.mark.parametrize("alpha", [0.5, 1, 3])
+@pytest.mark.parametrize("limit", ["TINY_MATRIX_MIN_SETS", "LAPACK_MIN_ROWS"])
+def test_matrices_that_are_left_to_torch(alpha, limit, monkeypatch):
+    x = torch.randn(3, 6, 4, dtype=torch.float64)
+    monkeypatch.setattr(thresholds, limit, 1)
+    monkeypatch.setattr(Tridiagonal, "of", None)  # a call would raise a `BackendWarning`
+    assert_near(
+        F.matrix_entropy(x, 1.0, alpha=alpha), dense.matrix_entropy(x, 1.0, alpha=alpha), 1e-10
+    )

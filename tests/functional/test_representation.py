@@ -11,7 +11,7 @@ import torch
 from tests.contract.checks import assert_matches_reference
 from tests.contract.measures import PAIRED, Measure
 from torchitl.functional import cka, effective_rank
-from torchitl.kernels.numba.fast_forms import gram
+from torchitl.kernels.numba.fast_forms import cka as whole
 from torchitl.kernels.numba.matrices import tiled_alignment
 
 assert_close = functools.partial(torch.testing.assert_close, check_dtype=False)
@@ -197,8 +197,8 @@ def test_bad_input_is_named():
 @pytest.mark.parametrize("shape", [(), (2, 1, 30)], ids=str)
 @pytest.mark.parametrize(("outlier", "tiled"), [(0, True), (1e6, False)])
 def test_many_wide_samples_go_by_tiles(dtype, unbiased, shape, outlier, tiled, monkeypatch):
-    monkeypatch.setattr(gram, "_MAX_PAIRS", 0)
-    monkeypatch.setattr(gram, "_MIN_TILED_DIMENSIONS", 0)
+    monkeypatch.setattr(whole, "_MAX_PAIRS", 0)
+    monkeypatch.setattr(whole, "_MIN_TILED_DIMENSIONS", 0)
     monkeypatch.setattr(tiled_alignment, "_TILE", 32)
     measure = Measure("cka", PAIRED, options={"unbiased": unbiased}, terms=1)
     arguments = measure.arguments(30, (2,), (2 + torch.rand(shape)).double())

@@ -13,7 +13,7 @@ from tests import dense
 from torchitl import functional as F
 from torchitl.kernels import backends
 from torchitl.kernels.interface import Backend
-from torchitl.kernels.numba.two_pass import whole_matrix
+from torchitl.kernels.numba.two_pass import small_sets
 from torchitl.kernels.torch import tiled
 
 
@@ -21,8 +21,8 @@ def test_the_back_end_holds_for_the_backward_pass_and_then_ends():
     x = torch.randn(50, requires_grad=True)
     compiled = torch.compile(F.renyi_entropy, fullgraph=True, backend="aot_eager")
     for entropy in (F.renyi_entropy, compiled):
-        kernel = whole_matrix._fill_fields
-        with mock.patch.object(whole_matrix, "_fill_fields", wraps=kernel) as numba:
+        kernel = small_sets._fill_fields
+        with mock.patch.object(small_sets, "_fill_fields", wraps=kernel) as numba:
             with torchitl.use_backend("torch"):
                 value = entropy(x, 1.0, alpha=1)
             value.backward()

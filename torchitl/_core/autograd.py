@@ -38,6 +38,8 @@ def vjp(
         value = function(arguments._replace(**leaves))
 
     def pullback(grad: Tensor) -> dict[str, Tensor]:
+        if not value.requires_grad:  # as a median's by the weights
+            return {name: torch.zeros_like(leaf) for name, leaf in leaves.items()}
         again = torch.is_grad_enabled()
         with autograd_enabled():
             gradients = torch.autograd.grad(

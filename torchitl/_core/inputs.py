@@ -16,6 +16,8 @@ _WORKING_DTYPES = (torch.float32, torch.float64)
 def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got {value.layout}; call to_dense()")
     if value.dtype not in _WORKING_DTYPES and value.is_complex():
         raise TypeError(f"{name} must be real, got {value.dtype}")
 

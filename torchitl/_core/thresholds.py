@@ -33,8 +33,8 @@ DISTANT_MIN_POINTS = 512
 PRODUCTS_MIN_DIMENSIONS = {32: 256, 64: 448}
 PRODUCTS_MIN_POINTS = 192
 
-# Small sets keep their whole matrix. That saves the time of this many pairs in a call, and of two
-# pairs for each coordinate of a point.
+# Against tiles, `two_pass.small_sets` saves the time of this many pairs in a call, and of two pairs
+# for each coordinate of a point.
 SMALL_MAX_PAIRS = 2**16
 # These bound the length of its float32 sums, and its memory in pairs.
 SMALL_MAX_POINTS, SMALL_MAX_KEPT = 768, 2**22
@@ -43,6 +43,12 @@ SMALL_MAX_POINTS, SMALL_MAX_KEPT = 768, 2**22
 # this many pairs, which bounds its memory.
 KEEP_MIN_DIMENSIONS = 12
 KEEP_MAX_PAIRS = 2**25
+
+# Batches of so many matrices, each of fewer rows than this, are left to torch.
+TINY_MATRIX, TINY_MATRIX_MIN_SETS = 10, 64
+# So are eigenvalues without a gradient from this size on, as LAPACK's reduction works in blocks.
+# It also uses threads, so with four or more it serves from the second size, which is unmeasured.
+LAPACK_MIN_ROWS, THREADED_LAPACK_MIN_ROWS = 3500, 1024
 
 # Waking a thread takes tens of microseconds, so it must be given several times that.
 MIN_NANOSECONDS_PER_THREAD = 150_000

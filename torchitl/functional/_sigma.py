@@ -125,7 +125,10 @@ def _width_by_name(arguments: RuleWidth) -> Tensor:
 
 
 _quick_width = Operation(
-    RuleWidth, reference=_width_by_name, result=RuleWidth.empty_result, per_set=lambda each: True
+    RuleWidth,
+    reference=_width_by_name,
+    result=RuleWidth.empty_result,
+    per_set=lambda each: each.weights_x is None and each.weights_y is None,
 )
 
 

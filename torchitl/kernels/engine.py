@@ -108,7 +108,7 @@ class Operation(Generic[Arguments]):
 
     def compute(self, arguments: Arguments, wanted: Wanted, choice: str) -> Result | None:
         """The value and its pullback from the chosen back end, or None if it has no way."""
-        return from_backend(arguments, wanted, choice, arguments[0].device, self.portable)
+        return from_backend(arguments, wanted, choice, arguments[0].device, self)
 
     def by_reference(self, arguments: Any, wanted: Wanted, choice: str) -> tuple[Tensor, Any]:
         """The value and its pullback from autograd."""
@@ -149,19 +149,23 @@ class Operation(Generic[Arguments]):
 
 
 def from_backend(
-    arguments: Any, wanted: Wanted, choice: str, device: torch.device, portable: Any = None
+    arguments: Any, wanted: Wanted, choice: str, device: torch.device, operation: Any = None
 ) -> Result | None:
-    """By the back end's fast form, or else by `portable`. See `Operation`."""
+    """By the back end's fast form, or else by the operation's `portable`."""
     try:
         backend = backends.serving(choice, device)
         form = backend.fast_forms.get(type(arguments))
         result = form and form(arguments, wanted)
+        portable = operation and operation.portable
         return result or (portable and portable(arguments, wanted, backend)) or None
     except Exception as error:
         if not backends.can_give_way(choice, device, error):
             raise
         # If this raises too, the input is at fault.
-        result = from_backend(arguments, wanted, "torch", device, portable)
+        result = from_backend(arguments, wanted, "torch", device, operation)
+        if operation and not result:
+            with backends.use_backend("torch"), torch.no_grad():
+                operation.reference(arguments)
         backends.give_way(device, error)
         return result
 

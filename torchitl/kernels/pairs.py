@@ -33,8 +33,8 @@ class Need(NamedTuple):
     logs: bool  # that moment or total may be tiny, and must be right relative to its own size
 
 
-# Of a plain total, by whether its gradient is wanted.
-TOTAL_NEED = {gradient: Need(int(gradient), rows=False, logs=False) for gradient in (False, True)}
+# Of a plain total, by the order: 1 for its gradient by the points, and 2 for that by σ too.
+TOTAL_NEED = [Need(order, rows=False, logs=False) for order in range(3)]
 
 
 class Moments(NamedTuple):

@@ -10,6 +10,8 @@ from torchitl.kernels.pairs import Width
 Array = np.ndarray[Any, Any]
 Batched = TypeVar("Batched", bound=Any)
 
+LOW_WIDTH, HIGH_WIDTH = 1e-30, 1e30  # whole-call forms leave other widths to the reference
+
 
 class Declined(Exception):
     """A fast form leaves this case to the reference."""

@@ -4,8 +4,9 @@ import torch
 
 from torchitl.kernels.interface import Backend
 from torchitl.kernels.numba.fast_forms import sums
+from torchitl.kernels.numba.fast_forms.cka import cka
 from torchitl.kernels.numba.fast_forms.errors import correntropy, entropy, mee
-from torchitl.kernels.numba.fast_forms.gram import cka, gram, linear_gram
+from torchitl.kernels.numba.fast_forms.gram import gram, linear_gram
 from torchitl.kernels.numba.fast_forms.pair_median import pair_median
 from torchitl.kernels.numba.fast_forms.pairwise_forces import pairwise_forces
 from torchitl.kernels.numba.fast_forms.rms_width import rms_width
@@ -25,7 +26,6 @@ from torchitl.kernels.operations.hsic import CKA, HSIC
 from torchitl.kernels.operations.inner_products import InnerProducts
 from torchitl.kernels.operations.log_sum import FieldSlope, LogSum, TotalSlope
 from torchitl.kernels.operations.matrix_entropies import MatrixEntropies
-from torchitl.kernels.operations.measures import CSInformation, QuadraticEntropy
 from torchitl.kernels.operations.mee import MEE, ErrorEntropy, MEEOfEach, MEEWithWidths
 from torchitl.kernels.operations.mmd import MMD, MMDSlope
 from torchitl.kernels.operations.pair_median import PairMedian
@@ -54,13 +54,9 @@ BACKEND = Backend(
         public.OfMatrices: of_two_matrices,
         public.OfGroups: forms.of_groups,
         RuleWidth: forms.of_rule,
-        QuadraticEntropy: forms.as_public(forms.of_one_set, public.OfOneSet, "quadratic_entropy"),
         CSDivergence: forms.as_public(forms.of_two_sets, public.OfTwoSets, "cs_divergence"),
         MMD: forms.as_public(forms.of_two_sets, public.OfTwoSets, "mmd"),
         HSIC: forms.as_public(forms.of_two_variables, public.OfTwoVariables, "hsic"),
-        CSInformation: forms.as_public(
-            forms.of_two_variables, public.OfTwoVariables, "cs_mutual_information"
-        ),
         LogSum: sums.log_sum,
         FieldSlope: field_slope,
         TotalSlope: total_slope,

@@ -1,4 +1,4 @@
-"""Whole measures as operations, which a back end may offer in one call.
+"""Two measures after their checks and rule, which a device's back end may offer in one launch.
 
 On small sets, the few operations around their sums take longer than the sums do. Each function
 returns None unless the back end has such a form; the formula in `functional` then serves.
@@ -19,7 +19,7 @@ LOG_2_ROOT_PI = math.log(2 * math.sqrt(math.pi))
 
 class QuadraticEntropy(NamedTuple):
     x: Tensor
-    sigma: Width  # a form takes only one per set
+    sigma: Width
 
 
 class CSInformation(NamedTuple):
@@ -41,7 +41,7 @@ def information_at_once(x: Tensor, y: Tensor, sigma: Width, sigma_y: Width) -> T
 
 def _reference_entropy(arguments: QuadraticEntropy) -> Tensor:
     x, sigma = arguments
-    log_width = sigma[..., 0, 0].log() if isinstance(sigma, Tensor) else math.log(sigma)
+    log_width = sigma.log().mean((-2, -1)) if isinstance(sigma, Tensor) else math.log(sigma)
     return x.shape[-1] * (log_width + LOG_2_ROOT_PI) - log_mean_kernel(x, None, sigma)
 
 

@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchitl._core import thresholds
 from torchitl._core.inputs import result_dtype
 from torchitl._core.jit import jit
+from torchitl._core.threads import thread_count
 from torchitl.kernels.interface import Result, Wanted
 from torchitl.kernels.numba.arrays import Array, Declined
-from torchitl.kernels.numba.fast_forms.gram import cka
+from torchitl.kernels.numba.fast_forms.cka import cka
 from torchitl.kernels.numba.matrices import low_rank
 from torchitl.kernels.numba.matrices.kernels import gaussian, given
 from torchitl.kernels.numba.matrices.measure import of_matrices, size_of
-from torchitl.kernels.numba.matrices.padded import zeros
+from torchitl.kernels.numba.matrices.padded import is_mostly_padding, zeros
 from torchitl.kernels.numba.matrices.resolvents import fill_entropies
 from torchitl.kernels.numba.matrices.tridiagonal import Tridiagonal
 from torchitl.kernels.operations.gram import MAX_NORM_FOR_PRODUCT
@@ -65,6 +67,8 @@ def matrix_entropies(
     """It declines a matrix that is not finite, or not positive semi-definite."""
     x, y, sigma, _, signs, alpha, result = arguments
     count, entries = size_of(x)[0], entries or (x.dtype if sigma is None else torch.float64)
+    if is_mostly_padding(math.prod(x.shape[:-2]), count):
+        return None
     may_cut = sigma is not None and result == torch.float32 and alpha >= 1
     solve = _of_low_rank if may_cut and count >= low_rank.MIN_COUNT else _entropies
 
@@ -90,6 +94,9 @@ def _entropies(
     stack: Array, count: int, alpha: float, entries: torch.dtype, sign: int, gradient: bool
 ) -> tuple[Array, Array]:
     """Times the sign, with their gradients if those are wanted."""
+    has_threads = count >= thresholds.THREADED_LAPACK_MIN_ROWS and thread_count(count**3) >= 4
+    if has_threads or (count >= thresholds.LAPACK_MIN_ROWS and not gradient):
+        raise Declined
     reduced = Tridiagonal.of(stack, count, _EPS.get(entries, _EPS[torch.float32]))
     values, slopes = (
         np.empty(len(stack)),

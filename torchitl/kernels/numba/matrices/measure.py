@@ -65,7 +65,7 @@ def _measured(
     (sets, count, _), weights = spaces[0].points[0].shape, spaces[0].weights[0]
     values, needs = np.empty(sets), [space.moves[0] or space.varies for space in spaces]
     for space, need in zip(spaces, needs, strict=True):
-        space.is_stretched = False  # a pullback has the gradient by each coordinate's width
+        space.sigma_from_points = False  # a pullback has the gradient by each coordinate's width
         space.by_points = [np.empty_like(space.points[0]) if need else None]
 
     def fill(which: slice) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from torchitl._core import thresholds
 from torchitl._core.jit import jit
 from torchitl._core.threads import thread_count, thread_map
 from torchitl.kernels.numba.arrays import Array
@@ -28,6 +29,11 @@ _PRODUCTS_PER_NANOSECOND = 50
 _TILE = max(LANES, SQUARE)
 _TERMS_IN_CACHE = 128
 _ENTRIES_PER_COPY = 2**16
+
+
+def is_mostly_padding(sets: int, count: int) -> bool:
+    """For a large batch of such tiny matrices, torch's batched operations are the quicker."""
+    return count < thresholds.TINY_MATRIX and sets >= thresholds.TINY_MATRIX_MIN_SETS
 
 
 def zeros(sets: int, rows: int, columns: int) -> Array:

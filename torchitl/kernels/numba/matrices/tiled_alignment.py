@@ -22,7 +22,7 @@ def tiled_alignment(spaces: Sequence[Space], unbiased: bool, max_norm: float) ->
     values = np.empty(len(spaces[0].sigma))
     needs = [space.moves[0] or space.varies for space in spaces]
     for space, need in zip(spaces, needs, strict=True):
-        space.is_stretched = False  # each coordinate's width gets its gradient here
+        space.sigma_from_points = False  # each coordinate's width gets its gradient here
         space.by_points = [np.empty_like(space.points[0]) if need else None]
     for s in range(len(values)):
         scaled = [_scaled(space.points[0][s], space.sigma[s], max_norm) for space in spaces]

@@ -56,7 +56,7 @@ def forces(space: Space, log_unit: Array) -> tuple[Array, Callable[[Array], Any]
         if not space.varies:
             return None
         products = np.einsum("sik,sik->sk", given, values)
-        by_log_unit, space.is_stretched = products.sum(1), False  # `by_sigma` is filled here
+        by_log_unit, space.sigma_from_points = products.sum(1), False  # `by_sigma` is filled here
         if stretched:  # to widen σ along a coordinate is to draw all points together along it
             drawn = sum((a * b).sum(1) for a, b in zip(divided, by_points, strict=True))
             space.by_sigma = -(drawn + products) / space.sigma

@@ -13,11 +13,8 @@ from torchitl._core.inputs import result_dtype
 from torchitl._core.jit import jit
 from torchitl.kernels.interface import FastForm, Result, Wanted
 from torchitl.kernels.numba.arrays import Array, Declined, as_array
-from torchitl.kernels.numba.measures import fields, results
-from torchitl.kernels.numba.measures.forces import forces
-from torchitl.kernels.numba.measures.mmd import pooled_mmd
-from torchitl.kernels.numba.measures.space import Space, as_points
-from torchitl.kernels.numba.measures.totals import (
+from torchitl.kernels.numba.measures import by_fields, results
+from torchitl.kernels.numba.measures.by_totals import (
     CAUCHY_SCHWARZ,
     CENTRING,
     CROSS_POTENTIAL,
@@ -28,6 +25,9 @@ from torchitl.kernels.numba.measures.totals import (
     add_paired,
     totals,
 )
+from torchitl.kernels.numba.measures.forces import forces
+from torchitl.kernels.numba.measures.mmd import pooled_mmd
+from torchitl.kernels.numba.measures.space import Space, as_points
 from torchitl.kernels.operations.hsic import CLASS_DISTANCE
 from torchitl.kernels.operations.public import (
     AtPoints,
@@ -78,7 +78,7 @@ def of_one_set(call: OfOneSet, wanted: Wanted) -> Result:
     is_matrix = name == "_matrix_entropy_of_order_two"
     space = Space(call, _X, _WEIGHTS, "sigma", wanted, dtype, 0.5 if is_matrix else 1.0)
     if call.alpha != 2:
-        values = fields.renyi_entropy(space, call.alpha - 1.0)
+        values = by_fields.renyi_entropy(space, call.alpha - 1.0)
         return results.entropy(call, wanted, values, space)
     if name == "information_potential":
         return results.density(call, wanted, totals(space, POTENTIAL), [space])
@@ -96,7 +96,7 @@ def of_two_sets(call: OfTwoSets, wanted: Wanted) -> Result:
     space = Space(call, _XY, _BOTH_WEIGHTS, "sigma", wanted, dtype)
     finish = results.density if name in _DENSITIES else results.plain
     if name == "renyi_divergence":
-        values = fields.renyi_divergence(space, call.alpha - 1.0)
+        values = by_fields.renyi_divergence(space, call.alpha - 1.0)
     elif name == "mmd" and (call.unbiased or call.scales != (1,)):
         values = pooled_mmd(space, call.scales, call.unbiased)
     else:
@@ -126,9 +126,9 @@ def of_two_variables(call: OfTwoVariables, wanted: Wanted) -> Result:
         weights = _WEIGHTS if type(getattr(call, sigma_name)) is str else ()  # only a rule asks
         y = Space(call, ("y",), weights, sigma_name, wanted, dtype)
     if name == "renyi_mutual_information":
-        values = fields.renyi_information(x, y, call.alpha - 1.0)
+        values = by_fields.renyi_information(x, y, call.alpha - 1.0)
     else:
-        values = fields.dependence(x, y, name != "cs_mutual_information", call.unbiased)
+        values = by_fields.dependence(x, y, name != "cs_mutual_information", call.unbiased)
     finish = results.density if name in _DENSITIES else results.plain
     return finish(call, wanted, values, [x] if call.discrete_y else [x, y])
 
@@ -138,7 +138,7 @@ def of_conditionals(call: OfConditionals, wanted: Wanted) -> Result:
     dtype = result_dtype(*call[:4])
     conditions = Space(call, ("x", "u"), (), "sigma", wanted, dtype)
     outcomes = Space(call, ("y", "v"), (), _second_width(call), wanted, dtype)
-    values = fields.conditional_divergence(conditions, outcomes)
+    values = by_fields.conditional_divergence(conditions, outcomes)
     return results.plain(call, wanted, values, [conditions, outcomes])
 
 
@@ -146,7 +146,7 @@ def of_conditionals(call: OfConditionals, wanted: Wanted) -> Result:
 def of_groups(call: OfGroups, wanted: Wanted) -> Result:
     dtype = result_dtype(call.x)
     space = Space(call, _X, (), "sigma", wanted, dtype)
-    values, by_assignments = fields.group_divergence(
+    values, by_assignments = by_fields.group_divergence(
         space, as_points(call.assignments, torch.float64)
     )
     gradients = {"assignments": by_assignments} if "assignments" in wanted else {}
@@ -181,9 +181,9 @@ def at_points(call: AtPoints, wanted: Wanted) -> Result:
 
 def _field(space: Space, log_unit: Array, logarithm: bool) -> tuple[Array, Callable[[Array], Any]]:
     """As `forces`."""
-    if space.is_stretched:
+    if space.sigma_from_points:
         raise Declined  # that gradient may prove inexact, and a backward pass cannot decline
-    logs, of_logs = fields.log_field(space, rows=len(space.points) - 1, columns=0)
+    logs, of_logs = by_fields.log_field(space, rows=len(space.points) - 1, columns=0)
     values = logs + log_unit[:, None] if logarithm else np.exp(logs + log_unit[:, None])
 
     def pull_back(by_values: Array) -> Array | None:
@@ -200,14 +200,18 @@ def of_rule(call: RuleWidth, wanted: Wanted) -> Result:
     if not x.numel():
         raise Declined
     space = Space(call, _XY[:count], _BOTH_WEIGHTS[:count], "rule", wanted, x.dtype)
-    following, widths, shapes = space.following, space.sigma, results.shapes_of(call, wanted)
+    rule_gradient, widths, shapes = (
+        space.rule_gradient,
+        space.sigma,
+        results.shapes_of(call, wanted),
+    )
     starts = {"x": 0, "y": x.shape[-2]}
 
     def pullback(grad: Tensor) -> dict[str, Tensor]:
         by_sigma, gradients = as_array(grad, widths.shape, keep=False).astype(np.float64), {}
         for name, shape in shapes.items():
-            by_points = np.zeros(shape, following.slopes.dtype)  # type: ignore[union-attr]
-            following.add_to(by_points.reshape(-1, *shape[-2:]), by_sigma, starts[name])  # type: ignore[union-attr]
+            by_points = np.zeros(shape, rule_gradient.slopes.dtype)  # type: ignore[union-attr]
+            rule_gradient.add_to(by_points.reshape(-1, *shape[-2:]), by_sigma, starts[name])  # type: ignore[union-attr]
             gradients[name] = torch.from_numpy(by_points)
         return gradients
 

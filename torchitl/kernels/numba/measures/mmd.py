@@ -53,7 +53,7 @@ def pooled_mmd(space: Space, scales: tuple[float, ...], unbiased: bool) -> Array
         for index, part in enumerate((first[:, :count], first[:, count:])):
             if space.moves[index]:
                 space.add(index, np.ascontiguousarray(part))
-    if space.widens:
+    if space.wants_sigma:
         space.by_sigma += 2 * sums[:, 1:] / space.sigma
     return sums[:, 0] + diagonals
 

@@ -11,7 +11,14 @@ from torch import Tensor
 from torchitl._core.jit import jit_reordered
 from torchitl._core.weights import LEAST_WEIGHT
 from torchitl.kernels.interface import Wanted
-from torchitl.kernels.numba.arrays import Array, Declined, as_array, as_widths
+from torchitl.kernels.numba.arrays import (
+    HIGH_WIDTH,
+    LOW_WIDTH,
+    Array,
+    Declined,
+    as_array,
+    as_widths,
+)
 from torchitl.kernels.numba.measures.widths import rule_width
 from torchitl.kernels.operations.measures import LOG_2_ROOT_PI
 
@@ -38,8 +45,8 @@ class Space:
     weights: list[Array | None]  # (B, N), summing to 1
     sigma: Array  # (B, 1) or (B, d), float64
     moves: list[bool]  # whether `by_points` is needed, for each set
-    widens: bool  # whether `by_sigma` is, which is then (B, 1)
-    is_stretched: bool  # a width per coordinate takes a gradient, from those by all points
+    wants_sigma: bool  # whether `by_sigma` is, which is then (B, 1)
+    sigma_from_points: bool  # a width per coordinate takes a gradient, from those by all points
     varies: bool  # either of these
 
     by_points: list[Any]  # each is None until something is added
@@ -64,21 +71,21 @@ class Space:
                 self.weights[index] = _as_shares(given, points[index], LEAST_WEIGHT[dtype])
         self.moves = self._wanted = [name in wanted for name in names]
         self._names, self._narrowing, self._seen = names, narrowing, seen
-        self.following, self._learned = None, sigma_name if sigma_name in wanted else None
+        self.rule_gradient, self._learned = None, sigma_name if sigma_name in wanted else None
 
         sigma, sets = getattr(arguments, sigma_name), len(points[0])
         if type(sigma) is str:
-            widths, self.following = rule_width(
+            widths, self.rule_gradient = rule_width(
                 sigma, points[:seen], self.weights[:seen], self.moves[:seen]
             )
         else:
             widths = _as_given_widths(sigma, sets)
         self.sigma = widths if narrowing == 1 else widths * narrowing
-        self.varies = self._learned is not None or self.following is not None
-        self.widens = self.varies and widths.shape[1] == 1
+        self.varies = self._learned is not None or self.rule_gradient is not None
+        self.wants_sigma = self.varies and widths.shape[1] == 1
         self.by_sigma = np.zeros(widths.shape)
-        self.is_stretched = self.varies and not self.widens
-        if self.is_stretched:
+        self.sigma_from_points = self.varies and not self.wants_sigma
+        if self.sigma_from_points:
             self.moves = [True] * len(names)
 
     def add(self, index: int, by_points: Array) -> None:
@@ -100,7 +107,7 @@ class Space:
         """Complete the gradients by the wanted arguments, each with the sets as its first axis."""
         points, by_points, by_sigma = self.points, self.by_points, self.by_sigma
         if self.varies:
-            if self.is_stretched and not _fill_by_stretch(
+            if self.sigma_from_points and not _fill_by_stretch(
                 np.concatenate(points, 1), np.concatenate(by_points, 1), self.sigma, by_sigma
             ):
                 raise Declined
@@ -114,8 +121,8 @@ class Space:
         for index, name in enumerate(self._names):
             if self._wanted[index]:
                 gradients[name] = own = by_points[index]
-                if self.following is not None and index < self._seen:
-                    self.following.add_to(own, by_sigma, index * points[0].shape[1])
+                if self.rule_gradient is not None and index < self._seen:
+                    self.rule_gradient.add_to(own, by_sigma, index * points[0].shape[1])
 
 
 def as_points(samples: Any, dtype: torch.dtype) -> Array:
@@ -132,11 +139,11 @@ def _as_given_widths(sigma: Tensor | float, sets: int) -> Array:
         return as_widths(float(sigma), sets)
     if sigma.numel() == 1:
         number = float(sigma.item())
-        if not 1e-30 < number < 1e30:
+        if not LOW_WIDTH < number < HIGH_WIDTH:
             raise Declined
         return as_widths(number, sets)
     widths = as_array(sigma.double(), (-1, sigma.shape[-1]))
-    if np.count_nonzero((widths > 1e-30) & (widths < 1e30)) < widths.size:
+    if np.count_nonzero((widths > LOW_WIDTH) & (widths < HIGH_WIDTH)) < widths.size:
         raise Declined
     return widths.repeat(sets // len(widths), 0)
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from torchitl._core.jit import jit_helper, jit_reordered, not_unrolled
-from torchitl.kernels.numba.arrays import Array, Declined
+from torchitl.kernels.numba.arrays import HIGH_WIDTH, LOW_WIDTH, Array, Declined
 from torchitl.kernels.numba.fast_forms.pair_median import median_distances
 from torchitl.kernels.numba.fast_forms.rms_width import widths_and_gradients
 from torchitl.kernels.operations.pair_median import chosen_pairs
@@ -18,11 +18,10 @@ from torchitl.kernels.operations.rule_width import NORMAL_IQR, QUICK_RULES, silv
 from torchitl.kernels.operations.shared_width import MAX_WIDENING
 
 _LEAST_WIDTH = {dtype.itemsize: width for dtype, width in LEAST_WIDTH.items()}
-_ORDINARY = 1e-30, 1e30  # widths outside this range need the rules' own care
 _NO_TARGET = np.empty(0)
 
 
-class Following(NamedTuple):
+class RuleGradient(NamedTuple):
     """A width follows the samples as the `rms_width` does: of the set, or of each coordinate."""
 
     ratios: Array  # (B, 1) or (B, d): the width over that smooth one
@@ -35,7 +34,7 @@ class Following(NamedTuple):
 
 def rule_width(
     rule: str, sets: Sequence[Array], weights: Sequence[Array | None], moving: Sequence[bool]
-) -> tuple[Array, Following | None]:
+) -> tuple[Array, RuleGradient | None]:
     """The float64 width, (B, 1) or (B, d), of one or two sets. `moving` ones take a gradient."""
     points = sets[0] if len(sets) == 1 else np.concatenate(sets, 1)
     gradient, weighted = True in moving, weights[0] is not None or weights[-1] is not None
@@ -58,7 +57,7 @@ def rule_width(
         reach = _smooth(sets[target], weights[target], False)[0].ravel()
     ratios = np.empty(widths.shape)
     _fill_ratios(widths, smooth, reach, ratios)
-    return widths, Following(ratios, slopes)
+    return widths, RuleGradient(ratios, slopes)
 
 
 def held_width(rule: str, points: Array) -> Array | None:
@@ -92,7 +91,7 @@ def _of_columns(points: Array) -> tuple[Array, Array]:
 
 def _median(points: Array) -> Array:
     first, second = _pairs(*points.shape[1:])
-    distances = median_distances(points, first, second, *_ORDINARY)
+    distances = median_distances(points, first, second, LOW_WIDTH, HIGH_WIDTH)
     if distances is None:
         raise Declined
     return distances / 2
@@ -128,7 +127,7 @@ def _fill_silverman(ordered: Array, factor: float, widths: Array) -> bool:
             robust = (_quartile(ordered, s, k, 3) - lower) / NORMAL_IQR
             widths[s, k] = width = factor * (robust if 0 < robust < std else std)
             is_constant = ordered[s, k, 0] == ordered[s, k, count - 1]
-            if not (std < math.inf and (is_constant or _ORDINARY[0] < width < _ORDINARY[1])):
+            if not (std < math.inf and (is_constant or LOW_WIDTH < width < HIGH_WIDTH)):
                 return False
             widest = width if width > widest else widest
         if not widest:

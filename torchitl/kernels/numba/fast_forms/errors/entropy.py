@@ -10,14 +10,13 @@ from torch import Tensor
 from torchitl._core.jit import jit_reordered
 from torchitl._core.weights import LEAST_WEIGHT
 from torchitl.kernels.interface import Result, Wanted
-from torchitl.kernels.numba.arrays import Array, Job, as_array, as_widths
+from torchitl.kernels.numba.arrays import HIGH_WIDTH, LOW_WIDTH, Array, Job, as_array, as_widths
 from torchitl.kernels.numba.measures.widths import held_width
 from torchitl.kernels.numba.moments import array_moments
 from torchitl.kernels.operations.measures import LOG_2_ROOT_PI
 from torchitl.kernels.operations.mee import ErrorEntropy, pullback_of
-from torchitl.kernels.pairs import Need
+from torchitl.kernels.pairs import TOTAL_NEED
 
-_NEEDS = [Need(order, rows=False, logs=False) for order in range(3)]
 _MOST_OUTPUTS = 16  # beyond, the sums take most of the time, and `measures` has quicker ones
 
 
@@ -41,7 +40,7 @@ def loss(arguments: ErrorEntropy, wanted: Wanted) -> Result | None:
         return None
 
     order = 2 if "sigma" in wanted else 1 if wanted else 0
-    sums, _ = array_moments(Job(errors, None, widths, shares), _NEEDS[order])
+    sums, _ = array_moments(Job(errors, None, widths, shares), TOTAL_NEED[order])
     value, widening = _finish(*sums, shares, widths, errors.shape[2])
     pullback = None
     if wanted:
@@ -58,7 +57,7 @@ def _widths(sigma: Any, errors: Array, shares: Array | None) -> Array | None:
     if isinstance(sigma, Tensor):
         is_single = sigma.numel() == 1 and sigma.ndim < 3 and sigma.is_floating_point()
         sigma = sigma.item() if is_single and sigma.is_cpu else None
-    return as_widths(sigma, 1) if type(sigma) is float and 1e-30 < sigma < 1e30 else None
+    return as_widths(sigma, 1) if type(sigma) is float and LOW_WIDTH < sigma < HIGH_WIDTH else None
 
 
 @jit_reordered

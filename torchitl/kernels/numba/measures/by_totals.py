@@ -11,14 +11,13 @@ from torchitl.kernels.numba import schedule
 from torchitl.kernels.numba.arrays import Array, Declined, Job, Sums
 from torchitl.kernels.numba.direct.sums import add_tiles
 from torchitl.kernels.numba.gradients import to_gradient
-from torchitl.kernels.numba.measures import fields
+from torchitl.kernels.numba.measures import by_fields
 from torchitl.kernels.numba.measures.space import Space
 from torchitl.kernels.numba.moments import array_moments
 from torchitl.kernels.numba.series.series import series_pays
 from torchitl.kernels.numba.two_pass.log_fields import LEAST_SUM
-from torchitl.kernels.pairs import Need
+from torchitl.kernels.pairs import TOTAL_NEED, Need
 
-_NEEDS = [Need(order, rows=False, logs=False) for order in range(3)]
 _EVEN = {size: np.empty((0, 0), f"f{size}") for size in (4, 8)}
 _TRIAL_PAIRS = 16
 
@@ -42,7 +41,7 @@ CENTRING = Totals(np.array([[0.0, -1], [0, 0]]), logarithm=False, relative=True)
 
 def totals(space: Space, formula: Totals) -> Array:
     """The values, (B,). The gradients are added to the space."""
-    values = fields.totals(space, *formula)
+    values = by_fields.totals(space, *formula)
     if values is None:
         (factors, logarithm, relative), values = formula, np.zeros(len(space.sigma))
         if len(factors) > 1:
@@ -57,9 +56,9 @@ def _add_within(space: Space, index: int, factor: float, logarithm: bool, values
     """Add `factor` times V of one set with itself, or times its logarithm, and the gradients."""
     moves, weights = space.moves[index], space.weights[index]
     job = Job(space.points[index], None, space.sigma, weights)
-    if space.is_stretched and series_pays(job.extent, float32_rows=False):
+    if space.sigma_from_points and series_pays(job.extent, float32_rows=False):
         raise Declined  # its first moments are not exact enough to stand in for the second
-    sums, _ = array_moments(job, _NEEDS[2 if space.widens else moves])
+    sums, _ = array_moments(job, TOTAL_NEED[2 if space.wants_sigma else moves])
     by_total = _add_total(space, sums, weights, job.mass, factor, logarithm, 0.0, values)
     if moves:
         space.add(index, to_gradient(sums.first, space.sigma, weights, 2 * by_total))
@@ -70,10 +69,10 @@ def _add_between(
 ) -> None:
     """Likewise for two sets."""
     (x, y), (weights_x, weights_y), (moves_x, moves_y) = space.points, space.weights, space.moves
-    job, order = Job(x, y, space.sigma, weights_y), 2 if space.widens else moves_x
+    job, order = Job(x, y, space.sigma, weights_y), 2 if space.wants_sigma else moves_x
     extent = job.extent
     has_series = series_pays(extent, float32_rows=False)
-    if space.is_stretched and has_series:
+    if space.sigma_from_points and has_series:
         raise Declined
     is_large = has_series or extent.rows * extent.columns >= thresholds.SKIP_TILES_MIN_PAIRS
     exponent = _least_exponent(x, y, space.sigma) if relative else 0.0

@@ -15,10 +15,10 @@ from torchitl.kernels.numba.measures.space import Space
 from torchitl.kernels.numba.series.series import series_pays
 from torchitl.kernels.numba.two_pass.fields import Fields
 from torchitl.kernels.numba.two_pass.log_fields import LEAST_SUM, log_sum_in_arrays
-from torchitl.kernels.numba.two_pass.whole_matrix import (
-    WholeMatrix,
+from torchitl.kernels.numba.two_pass.small_sets import (
+    SmallSets,
+    are_small,
     even_weights,
-    whole_matrix_pays,
 )
 from torchitl.kernels.operations.hsic import coefficients
 from torchitl.kernels.operations.log_sum import LogSum
@@ -31,12 +31,12 @@ def totals(space: Space, factors: Array, logarithm: bool, relative: bool) -> Arr
     """
     (sets, count, dimensions), is_one = space.points[0].shape, len(space.points) == 1
     total = count if is_one else count + space.points[1].shape[1]
-    if not whole_matrix_pays(sets, total, total, dimensions):
+    if not are_small(sets, total, total, dimensions):
         return None
     points, members = (space.points[0], _channel(space, 0)) if is_one else _union(space)
     values = np.empty(sets)
     while True:
-        path = WholeMatrix([points], [space.sigma], members)
+        path = SmallSets([points], [space.sigma], members)
         fields, least = path.forward(False), LEAST_SUM[points.itemsize] * relative
         if formulas.totals(fields, path.weights, factors, logarithm, least, values):
             _pull_back(path, fields, (space,), not is_one)
@@ -99,8 +99,8 @@ def _log_power_mean(logs: Array, space: Space, power: float, sign: float) -> Arr
 def log_field(space: Space, rows: int, columns: int) -> tuple[Array, Callable[[Array], None]]:
     """Of one set at the points of another, (B, N), and a function to take the gradient by it."""
     x, y = space.points[rows], space.points[columns]
-    if whole_matrix_pays(len(x), x.shape[1], y.shape[1], x.shape[2]):
-        path = WholeMatrix([x] if x is y else [x, y], [space.sigma], _channel(space, columns))
+    if are_small(len(x), x.shape[1], y.shape[1], x.shape[2]):
+        path = SmallSets([x] if x is y else [x, y], [space.sigma], _channel(space, columns))
         fields, logs = path.forward(leave_one_out=False), np.empty(x.shape[:2])
         pull_back = functools.partial(_pull_back_logs, path, fields, space, rows, columns)
         if formulas.logarithms(fields, LEAST_SUM[x.itemsize], logs):
@@ -108,11 +108,11 @@ def log_field(space: Space, rows: int, columns: int) -> tuple[Array, Callable[[A
         if x is not y:
             shifts = path.shift_rows(fields, LEAST_SUM[x.itemsize])
             return np.log(fields[:, 0, 0]) + shifts, functools.partial(pull_back, shifts)
-    if x.shape[2] <= 2 and (x.size > thresholds.NUMPY_MAX_ELEMENTS or space.is_stretched):
+    if x.shape[2] <= 2 and (x.size > thresholds.NUMPY_MAX_ELEMENTS or space.sigma_from_points):
         raise Declined  # the series may serve, beside which NumPy's operations would count
     sides = {"x": rows} if rows == columns else {"x": rows, "y": columns}
     moving = [name for name, index in sides.items() if space.moves[index]]
-    wanted = [*moving, "sigma"] if space.widens else moving
+    wanted = [*moving, "sigma"] if space.wants_sigma else moving
     sigma, weights = space.sigma[:, None], space.weights[columns]
     arrays = LogSum(x, None if rows == columns else y, sigma, None, weights, per_row=True)
     found, pullback = log_sum_in_arrays(arrays, wanted)  # type: ignore[misc]
@@ -121,18 +121,18 @@ def log_field(space: Space, rows: int, columns: int) -> tuple[Array, Callable[[A
         gradients = pullback(by_logs.astype(found.dtype)) if wanted else {}
         for name in moving:
             space.add(sides[name], gradients[name])
-        if space.widens:
+        if space.wants_sigma:
             space.by_sigma += gradients["sigma"][:, 0]
 
     return found.astype(np.float64), pull_back_any
 
 
 def _pull_back_logs(
-    path: WholeMatrix, fields: Array, space: Space, rows: int, columns: int,
+    path: SmallSets, fields: Array, space: Space, rows: int, columns: int,
     shifts: Array | None, by_logs: Array,
 ) -> None:  # fmt: skip
     moves_x, moves_y = space.moves[rows], rows != columns and space.moves[columns]
-    if moves_x or moves_y or space.widens:
+    if moves_x or moves_y or space.wants_sigma:
         np.divide(by_logs.reshape(fields.shape), fields, fields)
         by_x, by_y, by_sigmas = path.backward(
             fields, range(fields.shape[3] * moves_x), moves_y, True
@@ -141,7 +141,7 @@ def _pull_back_logs(
             space.add(rows, by_x)
         if moves_y:
             space.add(columns, by_y)
-        if space.widens:
+        if space.wants_sigma:
             space.by_sigma += by_sigmas[:, :1]
             if shifts is not None:
                 space.by_sigma -= 2 * (by_logs * shifts).sum(1, keepdims=True) / space.sigma
@@ -212,14 +212,14 @@ def _even_members(sets: int, count: int, others: int, dtype: np.dtype) -> Array:
 
 def _path(
     points: list[Array], spaces: Sequence[Space], weights: Array | None, may_skip_tiles: bool = True
-) -> Fields | WholeMatrix:
+) -> Fields | SmallSets:
     """For one or two variables. It declines where another path takes less than quadratic time."""
     first, last = spaces[0], spaces[-1]
     sets, count, dimensions = points[0].shape
     sigmas = [first.sigma] if first is last else [first.sigma, last.sigma]
     dimensions += 0 if first is last else points[1].shape[2]
-    if whole_matrix_pays(sets, count, count, dimensions):
-        return WholeMatrix(points, sigmas, weights)
+    if are_small(sets, count, count, dimensions):
+        return SmallSets(points, sigmas, weights)
     if (may_skip_tiles and count * count >= thresholds.SKIP_TILES_MIN_PAIRS) or series_pays(
         Extent(sets, count, count, dimensions, True), points[0].itemsize == 4
     ):
@@ -228,20 +228,20 @@ def _path(
 
 
 def _pull_back(
-    path: Fields | WholeMatrix, by_fields: Array, spaces: Sequence[Space], union: bool = False
+    path: Fields | SmallSets, by_fields: Array, spaces: Sequence[Space], union: bool = False
 ) -> None:
     """Each variable is its space's first set, or the union of both."""
     first, last = spaces[0], spaces[-1]
     count, total = first.points[0].shape[1], by_fields.shape[3]
     rows = range(0 if first.moves[0] else count, total if union and first.moves[1] else count)
-    by_y, widens = path.joint and True in last.moves, first.widens or last.widens
-    if not (rows or by_y or widens):
+    by_y, wants_sigma = path.joint and True in last.moves, first.wants_sigma or last.wants_sigma
+    if not (rows or by_y or wants_sigma):
         return
-    found = path.backward(by_fields, rows, by_y, widens)
+    found = path.backward(by_fields, rows, by_y, wants_sigma)
     for index, space in enumerate(spaces):
         if space.moves[0]:
             space.add(0, np.ascontiguousarray(found[index][:, :count]) if union else found[index])
         if union and space.moves[1]:
             space.add(1, np.ascontiguousarray(found[index][:, count:]))
-        if space.widens:
+        if space.wants_sigma:
             space.by_sigma += found[2][:, index : index + 1]

@@ -46,7 +46,7 @@ _NANOSECONDS_PER_COORDINATE = 0.02
 _MIRROR_FROM = 8  # dimensions, from which it is quicker to copy a distance than to compute it
 
 
-def whole_matrix_pays(sets: int, rows: int, columns: int, dimensions: int) -> bool:
+def are_small(sets: int, rows: int, columns: int, dimensions: int) -> bool:
     rows, columns = rows + -rows % _BLOCK, columns + -columns % _BLOCK
     return (
         rows <= thresholds.SMALL_MAX_POINTS >= columns
@@ -56,7 +56,7 @@ def whole_matrix_pays(sets: int, rows: int, columns: int, dimensions: int) -> bo
     )
 
 
-class WholeMatrix:
+class SmallSets:
     """As `Fields`, but with no gradient by the weights."""
 
     __slots__ = ("_arguments", "_squared", "joint", "weights", "x")
