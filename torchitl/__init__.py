@@ -7,6 +7,7 @@ from torchitl import bandwidth, functional
 
 # Imported now, so that it can tell a child that is forked later from this process.
 from torchitl._core import threads as _threads  # noqa: F401
+from torchitl._core.version import __version__ as __version__
 from torchitl.kernels import use_backend
 from torchitl.nn import (
     CorrentropyLoss,
@@ -20,8 +21,6 @@ from torchitl.nn import (
     MMDLoss,
     MutualInformationLoss,
 )
-
-__version__ = "0.2.0"
 
 __all__ = [
     "CSDivergenceLoss",

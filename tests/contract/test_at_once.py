@@ -1,5 +1,6 @@
 """A plain call, which numba takes whole, equals the formula that serves every other call."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -160,3 +161,19 @@ def test_a_sparse_tensor_is_refused_and_costs_no_back_end(measure):
         if isinstance(each, torch.Tensor):
             with pytest.raises(TypeError, match=f"{name} must be a dense tensor"):
                 measure(**arguments | {name: each.to_sparse()})
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 1, 1)], ids=str)
+def test_compiled_for_any_size_with_a_tensor_width(measure, shape):
+    arguments = measure.arguments(3, (2,), (1 + torch.rand(shape)).double(), shrink=4)
+    torch.compiler.reset()
+    compiled = torch.compile(measure.__call__, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert_matches_reference(measure, arguments, torch.float64, function=compiled)
+
+
+@pytest.mark.parametrize("scale", [math.exp(-720), 1e300])
+def test_weights_of_any_size(measure, scale):
+    arguments = measure.arguments(2, shrink=4)
+    sizes = {name: len(arguments[owner]) for name, owner in measure.weights.items()}
+    even = {name: torch.full((size,), scale, dtype=torch.float64) for name, size in sizes.items()}
+    assert_near(measure(**arguments | even), measure(**arguments), 1e-10)

@@ -246,3 +246,9 @@ def test_matrices_that_are_left_to_torch(alpha, limit, monkeypatch):
     assert_near(
         F.matrix_entropy(x, 1.0, alpha=alpha), dense.matrix_entropy(x, 1.0, alpha=alpha), 1e-10
     )
+
+
+def test_a_batch_on_two_threads_prints_nothing(capfd):
+    torch.set_num_threads(2)
+    F.matrix_entropy(torch.randn(4, 256, 5, requires_grad=True), 1.0, alpha=0.5).sum().backward()
+    assert capfd.readouterr() == ("", "")

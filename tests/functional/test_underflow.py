@@ -32,3 +32,9 @@ def test_underflow_is_an_error_that_names_the_measure_to_use(function, sigma):
     assert measure(x.double(), *others).count_nonzero()
     if isinstance(sigma, str):  # as on a GPU, the width cannot be read
         assert torch.func.vmap(lambda each: measure(each, *others))(x[None]).isnan().all()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_logarithm_past_float32_is_infinite_without_a_warning():
+    density = F.parzen_log_density(torch.zeros(5), "robust_rms", at=torch.tensor([100.0]))
+    assert density == -torch.inf

@@ -101,10 +101,15 @@ def batch_shape(shapes: Mapping[str, Sequence[int]]) -> tuple[int, ...]:
     batch = [1] * max([0, *map(len, given.values())])
     for shape in given.values():
         for axis, size in enumerate(shape, len(batch) - len(shape)):
-            if size != 1 and batch[axis] not in (1, size):
+            if size != 1 and not broadcasts_to(batch[axis], size):
                 raise ValueError(f"the batch axes do not broadcast: {given}")
             batch[axis] = batch[axis] if size == 1 else size
     return tuple(batch)
+
+
+def broadcasts_to(size: int, full: int) -> bool:
+    """Not by `in`, which `torch.compile` cannot take for symbolic sizes."""
+    return size == 1 or size == full
 
 
 def exceeds(size: int, limit: int) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchitl._core.autograd import needs_gradient
 from torchitl._core.devices import can_read, to_numpy
-from torchitl._core.inputs import as_positive, check_tensor
+from torchitl._core.inputs import as_positive, broadcasts_to, check_tensor
 from torchitl._core.private import is_tracing, is_transformed
 from torchitl.bandwidth import RULES, robust_rms
 from torchitl.kernels import Width
@@ -185,7 +185,7 @@ def _as_tensor_width(name: str, sigma: Tensor, points: Tensor, from_rule: bool) 
     check_tensor(name, sigma)
     dimensions = points.shape[-1]
     width = sigma if sigma.ndim >= 2 else sigma.reshape(1, -1)
-    if width.shape[-2] != 1 or width.shape[-1] not in (1, dimensions):
+    if width.shape[-2] != 1 or not broadcasts_to(width.shape[-1], dimensions):
         raise ValueError(
             f"{name} must broadcast against (..., 1, {dimensions}), got shape {tuple(sigma.shape)}"
         )

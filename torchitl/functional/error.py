@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchitl._core.devices import widest_float
-from torchitl._core.inputs import as_number, as_positive, paired, result_dtype
+from torchitl._core.inputs import as_number, as_positive, broadcasts_to, paired, result_dtype
 from torchitl.functional._reduction import (
     Reduction,
     Unreduced,
@@ -154,7 +154,7 @@ def kernel_widths(
 def _given_widths(errors: Tensor, shares: Tensor | None, sigma: Sigma) -> Width:
     outputs = len(errors)
     if isinstance(sigma, Tensor):
-        if sigma.numel() not in (1, outputs):
+        if not broadcasts_to(sigma.numel(), outputs):
             raise ValueError(
                 f"sigma must have one value, or one for each of the {outputs} outputs, "
                 f"got shape {tuple(sigma.shape)}"

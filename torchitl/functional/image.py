@@ -11,6 +11,7 @@ from torchitl._core.devices import can_read, widest_float
 from torchitl._core.inputs import (
     as_alpha,
     as_number,
+    broadcasts_to,
     check_device,
     check_flag,
     check_tensor,
@@ -181,7 +182,7 @@ def _check_shapes(x: Tensor, y: Tensor, mask: Tensor | None, bins: int) -> None:
         check_device("mask", mask, "x", x)
         shape = torch.broadcast_shapes(x.shape, y.shape)
         if mask.ndim != x.ndim or any(
-            m not in (1, n) for m, n in zip(mask.shape, shape, strict=True)
+            not broadcasts_to(m, n) for m, n in zip(mask.shape, shape, strict=True)
         ):
             raise ValueError(
                 f"mask must be shaped {tuple(shape)}, with 1 for any axis that it shares, "

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from torchitl._core.autograd import needs_plain_torch
 from torchitl._core.operators import define_operator
+from torchitl._core.version import __version__
 from torchitl.kernels.backends import use_backend
 from torchitl.kernels.interface import per_set_factor
 
@@ -25,7 +26,8 @@ OPERATIONS: dict[str, Any] = {}  # each `Operation`, by the name of its argument
 def call(name: str, arguments: Any, backend: str) -> Tensor:
     tensors: list[Tensor] = []
     floats: list[Tensor] = []
-    layout = _flatten(tuple(arguments), tensors, floats)
+    # torch keeps compiled graphs on disk, and must not take one that another release traced.
+    layout = f"{_flatten(tuple(arguments), tensors, floats)}  # {__version__}"
     # `jit.trace` takes no list of bools, and insists on the same graph with and without autograd.
     training = torch.is_grad_enabled() and not torch.jit.is_tracing()
     wanted = [int(training and tensor.requires_grad) for tensor in tensors]

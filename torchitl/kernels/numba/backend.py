@@ -1,8 +1,9 @@
 """The numba back end, for CPU tensors."""
 
+import numpy as np
 import torch
 
-from torchitl.kernels.interface import Backend
+from torchitl.kernels.interface import Backend, FastForm
 from torchitl.kernels.numba.fast_forms import sums
 from torchitl.kernels.numba.fast_forms.cka import cka
 from torchitl.kernels.numba.fast_forms.errors import correntropy, entropy, mee
@@ -41,41 +42,40 @@ def _check(device: torch.device) -> None:
         raise RuntimeError(f"the numba back end takes CPU tensors, got one on {device}")
 
 
-BACKEND = Backend(
-    "numba",
-    moments,
-    {
-        public.OfOneSet: forms.of_one_set,
-        public.AtPoints: forms.at_points,
-        public.OfTwoSets: forms.of_two_sets,
-        public.OfPartners: forms.of_partners,
-        public.OfTwoVariables: forms.of_two_variables,
-        public.OfConditionals: forms.of_conditionals,
-        public.OfMatrices: of_two_matrices,
-        public.OfGroups: forms.of_groups,
-        RuleWidth: forms.of_rule,
-        CSDivergence: forms.as_public(forms.of_two_sets, public.OfTwoSets, "cs_divergence"),
-        MMD: forms.as_public(forms.of_two_sets, public.OfTwoSets, "mmd"),
-        HSIC: forms.as_public(forms.of_two_variables, public.OfTwoVariables, "hsic"),
-        LogSum: sums.log_sum,
-        FieldSlope: field_slope,
-        TotalSlope: total_slope,
-        MMDSlope: mmd_slope,
-        SharedFields: sums.shared_fields,
-        MEE: mee.loss,
-        MEEWithWidths: mee.loss,
-        MEEOfEach: mee.loss,
-        ErrorEntropy: entropy.loss,
-        Correntropy: correntropy.loss,
-        CorrentropyOfEach: correntropy.loss,
-        RmsWidth: rms_width,
-        PairMedian: pair_median,
-        PairwiseForces: pairwise_forces,
-        CKA: cka,
-        InnerProducts: linear_gram,
-        Gram: gram,
-        SpectralEntropy: spectral_entropy,
-        MatrixEntropies: matrix_entropies,
-    },
-    _check,
-)
+_FORMS: dict[type, FastForm] = {
+    public.OfOneSet: forms.of_one_set,
+    public.AtPoints: forms.at_points,
+    public.OfTwoSets: forms.of_two_sets,
+    public.OfPartners: forms.of_partners,
+    public.OfTwoVariables: forms.of_two_variables,
+    public.OfConditionals: forms.of_conditionals,
+    public.OfMatrices: of_two_matrices,
+    public.OfGroups: forms.of_groups,
+    RuleWidth: forms.of_rule,
+    CSDivergence: forms.as_public(forms.of_two_sets, public.OfTwoSets, "cs_divergence"),
+    MMD: forms.as_public(forms.of_two_sets, public.OfTwoSets, "mmd"),
+    HSIC: forms.as_public(forms.of_two_variables, public.OfTwoVariables, "hsic"),
+    LogSum: sums.log_sum,
+    FieldSlope: field_slope,
+    TotalSlope: total_slope,
+    MMDSlope: mmd_slope,
+    SharedFields: sums.shared_fields,
+    MEE: mee.loss,
+    MEEWithWidths: mee.loss,
+    MEEOfEach: mee.loss,
+    ErrorEntropy: entropy.loss,
+    Correntropy: correntropy.loss,
+    CorrentropyOfEach: correntropy.loss,
+    RmsWidth: rms_width,
+    PairMedian: pair_median,
+    PairwiseForces: pairwise_forces,
+    CKA: cka,
+    InnerProducts: linear_gram,
+    Gram: gram,
+    SpectralEntropy: spectral_entropy,
+    MatrixEntropies: matrix_entropies,
+}
+# NaN and inf pass silently, as in torch.
+_SILENT = {kind: np.errstate(all="ignore")(form) for kind, form in _FORMS.items()}
+
+BACKEND = Backend("numba", moments, _SILENT, _check)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchitl._core.inputs import result_dtype
+from torchitl._core.inputs import broadcasts_to, result_dtype
 from torchitl.kernels.operations.rule_width import QUICK_RULES
 
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -219,11 +219,10 @@ def _is_width(sigma: Any, x: Tensor) -> bool:
         return sigma in QUICK_RULES
     if not _is_tensor(sigma, _FLOATS, x):
         return False
-    shape = sigma.shape
-    return not shape or (
-        shape[-1] in (1, x.shape[-1] if x.ndim > 1 else 1)
-        and (len(shape) == 1 or (shape[-2] == 1 and shape[:-2] in ((), x.shape[:-2])))
-    )
+    shape, axes = sigma.shape, sigma.ndim
+    if axes and not broadcasts_to(shape[-1], x.shape[-1] if x.ndim > 1 else 1):
+        return False
+    return axes < 2 or (shape[-2] == 1 and (axes == 2 or shape[:-2] == x.shape[:-2]))
 
 
 def _are_weights(weights: Any, x: Tensor) -> bool:

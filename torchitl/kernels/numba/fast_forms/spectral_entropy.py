@@ -87,7 +87,14 @@ def matrix_entropies(
         return values, slopes
 
     kernel = functools.partial(gaussian, spread=2, max_norm=MAX_NORM_FOR_PRODUCT[result])
-    return of_matrices(arguments, wanted, given if sigma is None else kernel, measure, result)
+    # SciPy's OpenBLAS, which finds the eigenvectors, prints warnings on a thread of OpenMP.
+    grams_of, on_threads = given if sigma is None else kernel, _by_resolvents(alpha, entries)
+    return of_matrices(arguments, wanted, grams_of, measure, result, on_threads)
+
+
+def _by_resolvents(alpha: float, entries: torch.dtype) -> bool:
+    """They blur the eigenvalues that are rounding, of which half precision has too many."""
+    return 1 <= alpha < 2 and entries in _EPS
 
 
 def _entropies(
@@ -104,12 +111,11 @@ def _entropies(
     )
     rounding, factors = rounding_of(entries, torch.float64, count), sign / reduced.traces
     bands, norms = reduced.bands, reduced.norms
-    # Resolvents blur the eigenvalues that are rounding, of which half precision has too many.
-    smooth = 1 <= alpha < 2 and entries in _EPS
-    if not (
-        (smooth and fill_entropies(bands, norms, rounding[0], alpha - 1, factors, values, slopes))
-        or _by_eigenvalues(bands, norms, rounding, alpha, factors, values, slopes)
-    ):
+    if _by_resolvents(alpha, entries):
+        found = fill_entropies(bands, norms, rounding[0], alpha - 1, factors, values, slopes)
+    else:
+        found = _by_eigenvalues(bands, norms, rounding, alpha, factors, values, slopes)
+    if not found:
         raise Declined
     if gradient:
         reduced.turn_back(slopes)

@@ -33,9 +33,12 @@ def of_matrices(
     grams_of: Callable[[Array, Array], Grams],
     measure: Measure,
     dtype: torch.dtype,
+    sets_on_threads: bool = True,
 ) -> Result | None:
     """Of `call.x` and any `call.y`. `grams_of` takes sets and widths."""
-    return of_spaces(call, wanted, lambda spaces: _measured(spaces, grams_of, measure), dtype)
+    return of_spaces(
+        call, wanted, lambda spaces: _measured(spaces, grams_of, measure, sets_on_threads), dtype
+    )
 
 
 def of_spaces(
@@ -60,7 +63,10 @@ def of_spaces(
 
 
 def _measured(
-    spaces: list[Space], grams_of: Callable[[Array, Array], Grams], measure: Measure
+    spaces: list[Space],
+    grams_of: Callable[[Array, Array], Grams],
+    measure: Measure,
+    on_threads: bool,
 ) -> Array:
     (sets, count, _), weights = spaces[0].points[0].shape, spaces[0].weights[0]
     values, needs = np.empty(sets), [space.moves[0] or space.varies for space in spaces]
@@ -82,7 +88,7 @@ def _measured(
                     is_one = space.sigma.shape[1] == 1
                     space.by_sigma[chunk] = by_widths.sum(1, keepdims=True) if is_one else by_widths
 
-    parts = min(sets, thread_count(sets * count**2 * 4))
+    parts = min(sets, thread_count(sets * count**2 * 4)) if on_threads else 1
     if parts == 1:
         fill(slice(0, sets))
     else:

@@ -4,11 +4,13 @@ Each function returns the values, (B,), and adds the gradients to its spaces.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from torchitl._core import thresholds
+from torchitl._core.jit import jit_reordered
 from torchitl.kernels.numba.arrays import Array, Declined, Extent
 from torchitl.kernels.numba.measures import field_formulas as formulas
 from torchitl.kernels.numba.measures.space import Space
@@ -23,27 +25,35 @@ from torchitl.kernels.numba.two_pass.small_sets import (
 from torchitl.kernels.operations.hsic import coefficients
 from torchitl.kernels.operations.log_sum import LogSum
 
+# A few pairs foretell whether a total underflows, which spares a wasted pass.
+_MOST_EXPONENT = {size: -0.75 * math.log(least) for size, least in LEAST_SUM.items()}
+_TRIAL_PAIRS = 16
 
-def totals(space: Space, factors: Array, logarithm: bool, relative: bool) -> Array | None:
-    """`Σ factors_ab V_ab` over the sets a and b, or that of the logarithms; or None for large sets.
 
-    If `relative`, a tiny V must be right relative to its own size.
-    """
-    (sets, count, dimensions), is_one = space.points[0].shape, len(space.points) == 1
-    total = count if is_one else count + space.points[1].shape[1]
-    if not are_small(sets, total, total, dimensions):
-        return None
+def totals(space: Space, factors: Array, logarithm: bool, relative: bool) -> Array:
+    """See `Totals`. The sets are small, and two are two channels of their union."""
+    is_one, values = len(space.points) == 1, np.empty(len(space.sigma))
     points, members = (space.points[0], _channel(space, 0)) if is_one else _union(space)
-    values = np.empty(sets)
-    while True:
+    for size in precisions(space, relative):
+        if size != points.itemsize:
+            points, members = points.astype(np.float64), members.astype(np.float64)  # type: ignore[union-attr]
         path = SmallSets([points], [space.sigma], members)
-        fields, least = path.forward(False), LEAST_SUM[points.itemsize] * relative
+        fields, least = path.forward(False), LEAST_SUM[size] * relative
         if formulas.totals(fields, path.weights, factors, logarithm, least, values):
             _pull_back(path, fields, (space,), not is_one)
             return values
-        if points.itemsize == 8:
-            raise Declined
-        points, members = points.astype(np.float64), path.weights.astype(np.float64)
+    raise Declined
+
+
+def precisions(space: Space, relative: bool, is_large: bool = False) -> Sequence[int]:
+    """The bytes per number in which a total between two sets is worth trying."""
+    own = space.points[0].itemsize
+    if not relative:
+        return (own,)
+    exponent = _least_exponent(*space.points, space.sigma)
+    if is_large:  # the series and skipped tiles hold little more in float64
+        return () if exponent > _MOST_EXPONENT[4] else (own,)
+    return [size for size in range(own, 9, 4) if not exponent > _MOST_EXPONENT[size]]
 
 
 def dependence(x: Space, y: Space, hsic: bool, unbiased: bool) -> Array:
@@ -178,7 +188,9 @@ def group_divergence(space: Space, assignments: Array) -> tuple[Array, Array]:
     if not formulas.groups(overlaps, LEAST_SUM[4] * groups * groups, values):
         raise Declined
     _pull_back(path, (overlaps @ members)[:, None], [space])
-    return values, (overlaps @ fields * (2 / totals)).swapaxes(1, 2).copy()
+    by_members = overlaps @ fields
+    by_members -= (by_members * members).sum(2, keepdims=True)  # this is 0 but for rounding
+    return values, (by_members * (2 / totals)).swapaxes(1, 2).copy()
 
 
 def _has_gradient(space: Space) -> bool:
@@ -245,3 +257,21 @@ def _pull_back(
             space.add(1, np.ascontiguousarray(found[index][:, count:]))
         if space.wants_sigma:
             space.by_sigma += found[2][:, index : index + 1]
+
+
+@jit_reordered
+def _least_exponent(x: Array, y: Array, sigma: Array) -> float:
+    """The least |t|² among a few pairs, in the set where that is largest."""
+    largest = 0.0
+    for s in range(len(x)):
+        least = math.inf
+        for trial in range(_TRIAL_PAIRS):
+            i, j, squared = trial * x.shape[1] // _TRIAL_PAIRS, trial % y.shape[1], 0.0
+            for k in range(x.shape[2]):
+                t = (x[s, i, k] - y[s, j, k]) / (2 * sigma[s, k if sigma.shape[1] > 1 else 0])
+                squared += t * t
+            least = squared if squared < least else least
+            if least < 10:
+                break
+        largest = least if least > largest else largest
+    return largest

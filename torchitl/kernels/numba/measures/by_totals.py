@@ -16,10 +16,10 @@ from torchitl.kernels.numba.measures.space import Space
 from torchitl.kernels.numba.moments import array_moments
 from torchitl.kernels.numba.series.series import series_pays
 from torchitl.kernels.numba.two_pass.log_fields import LEAST_SUM
+from torchitl.kernels.numba.two_pass.small_sets import are_small
 from torchitl.kernels.pairs import TOTAL_NEED, Need
 
 _EVEN = {size: np.empty((0, 0), f"f{size}") for size in (4, 8)}
-_TRIAL_PAIRS = 16
 
 
 class Totals(NamedTuple):
@@ -41,15 +41,21 @@ CENTRING = Totals(np.array([[0.0, -1], [0, 0]]), logarithm=False, relative=True)
 
 def totals(space: Space, formula: Totals) -> Array:
     """The values, (B,). The gradients are added to the space."""
-    values = by_fields.totals(space, *formula)
-    if values is None:
-        (factors, logarithm, relative), values = formula, np.zeros(len(space.sigma))
-        if len(factors) > 1:
-            _add_between(space, factors[0, 1], logarithm, values, relative)
-        for index in range(len(factors)):
-            if factors[index, index]:
-                _add_within(space, index, factors[index, index], logarithm, values)
+    if are_small_together(space):
+        return by_fields.totals(space, *formula)
+    (factors, logarithm, relative), values = formula, np.zeros(len(space.sigma))
+    if len(factors) > 1:
+        _add_between(space, factors[0, 1], logarithm, values, relative)
+    for index in range(len(factors)):
+        if factors[index, index]:
+            _add_within(space, index, factors[index, index], logarithm, values)
     return values
+
+
+def are_small_together(space: Space) -> bool:
+    sets, count, dimensions = space.points[0].shape
+    count += space.points[1].shape[1] if len(space.points) > 1 else 0
+    return are_small(sets, count, count, dimensions)
 
 
 def _add_within(space: Space, index: int, factor: float, logarithm: bool, values: Array) -> None:
@@ -75,11 +81,8 @@ def _add_between(
     if space.sigma_from_points and has_series:
         raise Declined
     is_large = has_series or extent.rows * extent.columns >= thresholds.SKIP_TILES_MIN_PAIRS
-    exponent = _least_exponent(x, y, space.sigma) if relative else 0.0
-    for size in (x.itemsize,) if is_large or x.itemsize == 8 else (4, 8):
+    for size in by_fields.precisions(space, relative, is_large):
         least = LEAST_SUM[size] * relative
-        if relative and exponent > -0.75 * math.log(LEAST_SUM[4 if is_large else size]):
-            continue  # this spares a wasted pass
         if size != x.itemsize:
             job = _in_float64(job)
         rows = None if weights_x is None else weights_x.astype(job.x.dtype, copy=False)
@@ -160,24 +163,6 @@ def _add_totals(
             spread += np.float64(second[s, i, 0]) * (weights[s, i] if len(weights) else 1)
         by_sigma[s, 0] += 2 * spread * by_total[s] / sigma[s, 0]
     return True
-
-
-@jit_reordered
-def _least_exponent(x: Array, y: Array, sigma: Array) -> float:
-    """The least |t|² among a few pairs, in the set where that is largest."""
-    largest = 0.0
-    for s in range(len(x)):
-        least = math.inf
-        for trial in range(_TRIAL_PAIRS):
-            i, j, squared = trial * x.shape[1] // _TRIAL_PAIRS, trial % y.shape[1], 0.0
-            for k in range(x.shape[2]):
-                t = (x[s, i, k] - y[s, j, k]) / (2 * sigma[s, k if sigma.shape[1] > 1 else 0])
-                squared += t * t
-            least = squared if squared < least else least
-            if least < 10:
-                break
-        largest = least if least > largest else largest
-    return largest
 
 
 def add_paired(space: Space, values: Array) -> None:

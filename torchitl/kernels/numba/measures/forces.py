@@ -21,7 +21,6 @@ _MAX_EXTENT = 1e7  # in σ. Within it, float64 has digits to spare for float32 p
 _LEAST_WEIGHT: dict[int, Any] = {4: np.float32(1e-16), 8: np.float64(1e-100)}
 
 
-@np.errstate(all="ignore")  # NaN and inf pass silently, as in torch
 def forces(space: Space, log_unit: Array) -> tuple[Array, Callable[[Array], Any]]:
     """On the last set, by the first. The pullback adds to the space, and returns the gradient by
     the logarithm of the unit."""

@@ -166,7 +166,7 @@ def _fill_shares(weights: Array, least: float, shares: Array) -> bool:
         for i in range(weights.shape[1]):
             shares[s, i] = share = weights[s, i] / total
             bad += (share < least) & (weights[s, i] != 0)
-        if bad or not 0 < total < math.inf:
+        if bad or not least < total < 1 / least:
             return False
     return True
 

@@ -33,11 +33,7 @@ def log_sum_in_arrays(
         fields = TwoPass(x, y, sigma, rows, column_weights, None, leave_one_out)
         if found := fields.log_fields(wanted):
             return found
-    if not or_by_moments:
-        return None
-    with np.errstate(all="ignore"):  # NaN and inf pass silently, as in torch
-        value, pullback = from_moments(arrays, wanted, moments)
-    return value, np.errstate(all="ignore")(pullback)
+    return from_moments(arrays, wanted, moments) if or_by_moments else None
 
 
 def takes_second_pass(log_sum: LogSum, wanted: Wanted) -> bool:

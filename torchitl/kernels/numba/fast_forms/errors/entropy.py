@@ -73,7 +73,7 @@ def _fill_shares(errors: Array, weights: Array, least: float, shares: Array) -> 
         for k in range(errors.shape[2]):
             errors[0, i, k] = errors[0, i, k] if weight != 0 else 0
             bad += weights[0, i, k] != weight
-    return bad == 0 and 0 < total < math.inf
+    return bad == 0 and least < total < 1 / least
 
 
 @jit_reordered
