@@ -63,6 +63,7 @@ _BY_SUMS = {f"{_CPU}.measures.{name}.series_pays": lambda *_: True for name in (
 _TWO_PASS = f"{_CPU}.two_pass.fields.add_fields"
 # These need no gradient by columns, and share no distances.
 _TOTALS = ("information_pot", "quadratic_entropy", "mee_loss", "correntropy", "matrix", "mmd")
+_WITHOUT_DIAGONAL = ("quadratic_entropy-leave", "renyi_entropy-alpha=0.5-leave")
 
 PATHS = [
     Path(
@@ -93,7 +94,14 @@ PATHS = [
         dimensions=(1, 3, 19),
         witness=f"{_CPU}.two_pass.small_sets._fill_fields",
         thresholds={"SMALL_MAX_PAIRS": 2**20},
-        unserved=("information_forces", "mee_loss", "cka", "mmd", "matrix_mutual"),
+        unserved=(
+            "information_forces",
+            "mee_loss",
+            "cka",
+            "mmd",
+            "matrix_mutual",
+            *_WITHOUT_DIAGONAL,
+        ),
     ),
     Path(
         "direct",

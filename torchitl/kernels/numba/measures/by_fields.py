@@ -188,9 +188,7 @@ def group_divergence(space: Space, assignments: Array) -> tuple[Array, Array]:
     if not formulas.groups(overlaps, LEAST_SUM[4] * groups * groups, values):
         raise Declined
     _pull_back(path, (overlaps @ members)[:, None], [space])
-    by_members = overlaps @ fields
-    by_members -= (by_members * members).sum(2, keepdims=True)  # this is 0 but for rounding
-    return values, (by_members * (2 / totals)).swapaxes(1, 2).copy()
+    return values, (overlaps @ fields * (2 / totals)).swapaxes(1, 2).copy()
 
 
 def _has_gradient(space: Space) -> bool:
