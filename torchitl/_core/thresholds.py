@@ -8,7 +8,9 @@ have not been measured.
 # The series costs the same per point whatever N is. It wins once the average point has this many
 # partners, by dimension: N/2 within a set, and 2NM / (N + M) between two.
 SERIES_MIN_PARTNERS = {1: 170, 2: 450}
-# It needs this many times as many where float32 differences race its fine grid.
+# To pay for its set-up, a call needs this many times the square of that in pairs.
+SERIES_SET_UP = 3.5
+# It needs this many times the partners where float32 differences race its fine grid.
 FINE_GRID_HANDICAP = {1: 1.6, 2: 3.5}
 # And this fraction, for the totals of a batch of scalar sets, which take one call together.
 BATCH_ADVANTAGE = 0.5

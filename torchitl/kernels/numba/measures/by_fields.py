@@ -31,16 +31,26 @@ _TRIAL_PAIRS = 16
 
 
 def totals(space: Space, factors: Array, logarithm: bool, relative: bool) -> Array:
-    """See `Totals`. The sets are small, and two are two channels of their union."""
-    is_one, values = len(space.points) == 1, np.empty(len(space.sigma))
-    points, members = (space.points[0], _channel(space, 0)) if is_one else _union(space)
+    """See `Totals`. The sets are small. Where both need a total, they are channels of a union."""
+    points, values, x = space.points, np.empty(len(space.sigma)), space.points[0]
+    is_union, is_cross = len(factors) > 1 and bool(factors[0, 0]), not factors[0, 0]
+    if is_union:
+        union, rows = _union(space)
+        points, columns = [union], rows
+    else:
+        rows = columns = _weights(space, 0)
+        if is_cross:
+            factors, columns = factors[:1, 1:], _weights(space, 1)
     for size in precisions(space, relative):
-        if size != points.itemsize:
-            points, members = points.astype(np.float64), members.astype(np.float64)  # type: ignore[union-attr]
-        path = SmallSets([points], [space.sigma], members)
-        fields, least = path.forward(False), LEAST_SUM[size] * relative
-        if formulas.totals(fields, path.weights, factors, logarithm, least, values):
-            _pull_back(path, fields, (space,), not is_one)
+        if size != x.itemsize:
+            rows, columns, *points = (each.astype(np.float64) for each in (rows, columns, *points))
+        path = SmallSets(points, [space.sigma], columns)
+        fields = path.forward(leave_one_out=False)
+        if formulas.totals(fields, rows, factors, logarithm, LEAST_SUM[size] * relative, values):
+            if is_cross:
+                _pull_back_field(path, fields, space, 0, 1)
+            else:
+                _pull_back(path, fields, (space,), is_union)
             return values
     raise Declined
 
@@ -100,16 +110,15 @@ def renyi_divergence(space: Space, power: float) -> Array:
 
 def _log_power_mean(logs: Array, space: Space, power: float, sign: float) -> Array:
     """Over the first set, times the sign. The logarithms turn into the gradients by them."""
-    values, weights = np.empty(len(logs)), _channel(space, 0)
-    weights = even_weights(*logs.shape, space.points[0].dtype) if weights is None else weights
-    formulas.log_power_mean(logs, weights, power, sign, values)
+    values = np.empty(len(logs))
+    formulas.log_power_mean(logs, _weights(space, 0), power, sign, values)
     return values
 
 
 def log_field(space: Space, rows: int, columns: int) -> tuple[Array, Callable[[Array], None]]:
     """Of one set at the points of another, (B, N), and a function to take the gradient by it."""
     x, y = space.points[rows], space.points[columns]
-    if are_small(len(x), x.shape[1], y.shape[1], x.shape[2]):
+    if are_small(len(x), x.shape[1], y.shape[1], x.shape[2], saving=2.5):
         path = SmallSets([x] if x is y else [x, y], [space.sigma], _channel(space, columns))
         fields, logs = path.forward(leave_one_out=False), np.empty(x.shape[:2])
         pull_back = functools.partial(_pull_back_logs, path, fields, space, rows, columns)
@@ -141,11 +150,20 @@ def _pull_back_logs(
     path: SmallSets, fields: Array, space: Space, rows: int, columns: int,
     shifts: Array | None, by_logs: Array,
 ) -> None:  # fmt: skip
+    if _has_gradient(space):
+        np.divide(by_logs.reshape(fields.shape), fields, fields)
+        _pull_back_field(path, fields, space, rows, columns)
+        if space.wants_sigma and shifts is not None:
+            space.by_sigma -= 2 * (by_logs * shifts).sum(1, keepdims=True) / space.sigma
+
+
+def _pull_back_field(
+    path: SmallSets, by_fields: Array, space: Space, rows: int, columns: int
+) -> None:
     moves_x, moves_y = space.moves[rows], rows != columns and space.moves[columns]
     if moves_x or moves_y or space.wants_sigma:
-        np.divide(by_logs.reshape(fields.shape), fields, fields)
         by_x, by_y, by_sigmas = path.backward(
-            fields, range(fields.shape[3] * moves_x), moves_y, True
+            by_fields, range(by_fields.shape[3] * moves_x), moves_y, True
         )
         if moves_x:
             space.add(rows, by_x)
@@ -153,8 +171,6 @@ def _pull_back_logs(
             space.add(columns, by_y)
         if space.wants_sigma:
             space.by_sigma += by_sigmas[:, :1]
-            if shifts is not None:
-                space.by_sigma -= 2 * (by_logs * shifts).sum(1, keepdims=True) / space.sigma
 
 
 def conditional_divergence(conditions: Space, outcomes: Space) -> Array:
@@ -198,6 +214,14 @@ def _has_gradient(space: Space) -> bool:
 def _channel(space: Space, index: int) -> Array | None:
     weights = space.weights[index]
     return None if weights is None else weights[:, None]
+
+
+def _weights(space: Space, index: int) -> Array:
+    """As `_channel`, with even ones for None."""
+    points, weights = space.points[index], space.weights[index]
+    if weights is None:
+        return even_weights(len(points), points.shape[1], points.dtype)
+    return weights[:, None]
 
 
 def _union(space: Space) -> tuple[Array, Array]:

@@ -41,7 +41,7 @@ CENTRING = Totals(np.array([[0.0, -1], [0, 0]]), logarithm=False, relative=True)
 
 def totals(space: Space, formula: Totals) -> Array:
     """The values, (B,). The gradients are added to the space."""
-    if are_small_together(space):
+    if _are_small(space, formula.factors):
         return by_fields.totals(space, *formula)
     (factors, logarithm, relative), values = formula, np.zeros(len(space.sigma))
     if len(factors) > 1:
@@ -52,10 +52,13 @@ def totals(space: Space, formula: Totals) -> Array:
     return values
 
 
-def are_small_together(space: Space) -> bool:
-    sets, count, dimensions = space.points[0].shape
-    count += space.points[1].shape[1] if len(space.points) > 1 else 0
-    return are_small(sets, count, count, dimensions)
+def _are_small(space: Space, factors: Array) -> bool:
+    (sets, count, dimensions), others = space.points[0].shape, space.points[-1].shape[1]
+    if len(factors) == 1:
+        return are_small(sets, count, count, dimensions)
+    if factors[0, 0]:
+        return are_small(sets, count + others, count + others, dimensions, saving=1.7)
+    return are_small(sets, count, others, dimensions)
 
 
 def _add_within(space: Space, index: int, factor: float, logarithm: bool, values: Array) -> None:

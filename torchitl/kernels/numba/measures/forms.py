@@ -23,11 +23,10 @@ from torchitl.kernels.numba.measures.by_totals import (
     LOG_POTENTIAL,
     POTENTIAL,
     add_paired,
-    are_small_together,
     totals,
 )
 from torchitl.kernels.numba.measures.forces import forces
-from torchitl.kernels.numba.measures.mmd import pooled_mmd
+from torchitl.kernels.numba.measures.mmd import pooled_mmd, pooling_pays
 from torchitl.kernels.numba.measures.space import Space, as_points
 from torchitl.kernels.operations.hsic import CLASS_DISTANCE
 from torchitl.kernels.operations.public import (
@@ -44,7 +43,6 @@ from torchitl.kernels.operations.sums import NEAR_ONE
 
 _X, _XY, _WEIGHTS, _BOTH_WEIGHTS = ("x",), ("x", "y"), ("weights",), ("weights_x", "weights_y")
 _DENSITIES = "euclidean_divergence", "cross_information_potential", "euclidean_mutual_information"
-_TINY_UNION = 128
 _HALF_VARIANCE = math.sqrt(0.5)
 _OF_TWO_SETS = {
     "cs_divergence": CAUCHY_SCHWARZ,
@@ -99,7 +97,9 @@ def of_two_sets(call: OfTwoSets, wanted: Wanted) -> Result:
     finish = results.density if name in _DENSITIES else results.plain
     if name == "renyi_divergence":
         values = by_fields.renyi_divergence(space, call.alpha - 1.0)
-    elif name == "mmd" and (call.unbiased or call.scales != (1,) or _are_many_and_tiny(space)):
+    elif _OF_TWO_SETS[name] is EUCLIDEAN and (
+        call.unbiased or call.scales != (1,) or pooling_pays(space)
+    ):
         values = pooled_mmd(space, call.scales, call.unbiased)
     else:
         values = totals(space, _OF_TWO_SETS[name])
@@ -228,12 +228,6 @@ def as_public(form: FastForm, family: Any, name: str) -> FastForm:
         return form(family(*arguments, name=name), wanted) if arguments.x.numel() else None
 
     return fast_form
-
-
-def _are_many_and_tiny(space: Space) -> bool:
-    """Three totals would each pad every set to whole registers."""
-    x, y = space.points
-    return x.shape[1] + y.shape[1] <= _TINY_UNION and not are_small_together(space)
 
 
 def _second_width(call: OfTwoVariables | OfConditionals) -> str:

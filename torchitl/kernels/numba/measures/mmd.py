@@ -19,6 +19,7 @@ from torchitl.kernels.numba.simd.lane_math import exp2, fma, full_row, row_sum
 from torchitl.kernels.numba.simd.lane_memory import aligned_zeros, load_row, store
 from torchitl.kernels.numba.simd.lanes import ROWS, lanes_of
 
+_TINY_POINTS, _FEW_POINTS, _FEW_DIMENSIONS = 128, 768, 16  # in both sets together
 _MAX_SQUARINGS = 4  # each doubles the rounding error
 
 
@@ -29,6 +30,19 @@ class _Pooled(NamedTuple):
     within: Array  # (B, 2): the factor of the sum within x, and of that within y
     first_of_y: int
     ladder: tuple[Array, Array]
+
+
+def pooling_pays(space: Space) -> bool:
+    """Whether, at one scale, a pass over the union beats the totals within and between the sets.
+
+    It has less to set up, and pads less. But it moves both sets if either, and takes no products.
+    """
+    (sets, count, dimensions), others = space.points[0].shape, space.points[1].shape[1]
+    if sets == 1 and count + others <= _TINY_POINTS:
+        return False  # `small_sets` has still less
+    if dimensions < _FEW_DIMENSIONS and count + others <= _FEW_POINTS:
+        return not _series_pays(space, 1)
+    return count + others <= _TINY_POINTS
 
 
 def pooled_mmd(space: Space, scales: tuple[float, ...], unbiased: bool) -> Array:

@@ -39,6 +39,8 @@ def series_pays(extent: Extent, float32_rows: bool) -> bool:
         least *= thresholds.FINE_GRID_HANDICAP[dimensions]
     elif sets >= 4 and dimensions == 1:
         least *= thresholds.BATCH_ADVANTAGE
+    if sets * rows * columns < thresholds.SERIES_SET_UP * least * least:
+        return False
     return (rows / 2 if symmetric else 2 / (1 / rows + 1 / columns)) >= least
 
 

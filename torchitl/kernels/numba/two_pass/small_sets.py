@@ -46,11 +46,12 @@ _NANOSECONDS_PER_COORDINATE = 0.02
 _MIRROR_FROM = 8  # dimensions, from which it is quicker to copy a distance than to compute it
 
 
-def are_small(sets: int, rows: int, columns: int, dimensions: int) -> bool:
+def are_small(sets: int, rows: int, columns: int, dimensions: int, saving: float = 1) -> bool:
+    """`saving` is how many times the usual set-up the other path would take."""
     rows, columns = rows + -rows % _BLOCK, columns + -columns % _BLOCK
     return (
         rows <= thresholds.SMALL_MAX_POINTS >= columns
-        and sets * rows * (columns - 2 * dimensions) <= thresholds.SMALL_MAX_PAIRS
+        and sets * rows * (columns - 2 * dimensions) <= saving * thresholds.SMALL_MAX_PAIRS
         and sets * rows * columns <= thresholds.SMALL_MAX_KEPT
         and thread_count(sets * rows * columns * dimensions * _NANOSECONDS_PER_COORDINATE) == 1
     )
