@@ -48,7 +48,7 @@ def on_all_devices(value):
 
 
 _CPU = "torchitl.kernels.numba"
-AS_IF_LARGE = {"SMALL_MAX_POINTS": 0}
+AS_IF_LARGE = {"SMALL_MAX_POINTS": 0, "ONE_PASS_MAX_POINTS": 0}
 _NO_SERIES = AS_IF_LARGE | {"SERIES_MIN_PARTNERS": {}}
 _SERIES = AS_IF_LARGE | {
     "SERIES_MIN_PARTNERS": {1: 0, 2: 0},
@@ -93,7 +93,7 @@ PATHS = [
         "numba",
         dimensions=(1, 3, 19),
         witness=f"{_CPU}.two_pass.small_sets._fill_fields",
-        thresholds={"SMALL_MAX_PAIRS": 2**20},
+        thresholds={"SMALL_MAX_PAIRS": 2**20, "ONE_PASS_MAX_POINTS": 0},
         unserved=(
             "information_forces",
             "mee_loss",

@@ -177,3 +177,10 @@ def test_weights_of_any_size(measure, scale):
     sizes = {name: len(arguments[owner]) for name, owner in measure.weights.items()}
     even = {name: torch.full((size,), scale, dtype=torch.float64) for name, size in sizes.items()}
     assert_near(measure(**arguments | even), measure(**arguments), 1e-10)
+
+
+@pytest.mark.parametrize("dimensions", [1, 4])
+def test_a_single_unweighted_set(measure, dtype, dimensions):
+    arguments = measure.arguments(dimensions, sigma=torch.tensor(1.25).double())
+    for wanted in (["x"], ["sigma"], ["x", "sigma"]):
+        assert_matches_reference(measure, arguments, dtype, wanted=wanted)

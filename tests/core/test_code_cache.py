@@ -16,9 +16,9 @@ from tests.processes import PACKAGE, linux_only, output_of, start
 @pytest.mark.slow
 def test_two_processes_compile_at_once_and_a_third_uses_their_cache(tmp_path):
     code = """
-        from torchitl.kernels.numba.two_pass.small_sets import _fill_fields
+        from torchitl.kernels.numba.direct.sweeps import add_moments
         value = torchitl.functional.quadratic_entropy(torch.tensor([0, 0.5, 3]), 1.0)
-        print(f"{value:.5f}", sum(_fill_fields.stats.cache_hits.values()))
+        print(f"{value:.5f}", sum(add_moments.stats.cache_hits.values()))
     """
     racing = [start(code, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
     assert [output_of(process).split()[0] for process in racing] == ["1.75638"] * 2

@@ -41,6 +41,9 @@ SMALL_MAX_PAIRS = 2**16
 # These bound the length of its float32 sums, and its memory in pairs.
 SMALL_MAX_POINTS, SMALL_MAX_KEPT = 768, 2**22
 
+# The total of a single small set is quicker still by the direct path, up to these sizes.
+ONE_PASS_MAX_POINTS, ONE_PASS_MAX_DIMENSIONS = 340, 96
+
 # The two-pass path keeps its distances for the backward pass from this dimension on, and up to
 # this many pairs, which bounds its memory.
 KEEP_MIN_DIMENSIONS = 12

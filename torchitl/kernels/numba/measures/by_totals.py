@@ -41,6 +41,8 @@ CENTRING = Totals(np.array([[0.0, -1], [0, 0]]), logarithm=False, relative=True)
 
 def totals(space: Space, formula: Totals) -> Array:
     """The values, (B,). The gradients are added to the space."""
+    if len(space.points) == 1 and _takes_one_pass(space):
+        return _in_one_pass(space, formula)
     if _are_small(space, formula.factors):
         return by_fields.totals(space, *formula)
     (factors, logarithm, relative), values = formula, np.zeros(len(space.sigma))
@@ -50,6 +52,47 @@ def totals(space: Space, formula: Totals) -> Array:
         if factors[index, index]:
             _add_within(space, index, factors[index, index], logarithm, values)
     return values
+
+
+def _takes_one_pass(space: Space) -> bool:
+    """The commonest call, of one unweighted batch, for which each further step would count."""
+    sets, count, dimensions = space.points[0].shape
+    return (
+        sets == 1
+        and count <= thresholds.ONE_PASS_MAX_POINTS
+        and dimensions <= thresholds.ONE_PASS_MAX_DIMENSIONS
+        and space.weights[0] is None
+        and space.sigma.shape[1] == 1
+    )
+
+
+def _in_one_pass(space: Space, formula: Totals) -> Array:
+    job, moves, values = Job(space.points[0], None, space.sigma), space.moves[0], np.empty(1)
+    sums = Sums.zeros(job, 2 if space.wants_sigma else moves)
+    schedule.sweep(add_tiles, job.extent, job, sums)
+    _finish_one_pass(*sums, space.sigma, formula.factors, formula.logarithm, values, space.by_sigma)
+    space.by_points[0] = sums.first
+    return values
+
+
+@jit_reordered
+@not_unrolled
+def _finish_one_pass(
+    zeroth: Array, first: Array, second: Array, sigma: Array, factors: Array, logarithm: bool,
+    values: Array, by_sigma: Array,
+) -> None:  # fmt: skip
+    """Add the diagonal, fill the results, and turn the first moments into the gradient."""
+    count, factor, total, spread = zeroth.shape[1], factors[0, 0], 0.0, 0.0
+    for i in range(count):
+        total += zeroth[0, i]
+    for i in range(count if second.shape[2] else 0):
+        spread += second[0, i, 0]
+    mean = (total + count) / (count * count)
+    values[0] = factor * (math.log(mean) if logarithm else mean)
+    scale = 2 * factor / (sigma[0, 0] * count * count * (mean if logarithm else 1.0))
+    by_sigma[0, 0], flat = spread * scale, first.reshape(first.size)
+    for place in range(len(flat)):
+        flat[place] *= -scale
 
 
 def _are_small(space: Space, factors: Array) -> bool:
